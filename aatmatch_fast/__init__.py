@@ -1,0 +1,1 @@
+"""Train an image classifier from a few labels and many unlabeled images."""

@@ -1,0 +1,1 @@
+"""Every setting of a run, validated where it is declared."""

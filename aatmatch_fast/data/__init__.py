@@ -1,0 +1,1 @@
+"""Data sources, each read into one `Dataset`."""

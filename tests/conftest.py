@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+# The parity bounds are for true float32.
+torch.backends.cudnn.allow_tf32 = False
+torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture(scope="session", params=["cpu", *["cuda"] * torch.cuda.is_available()])
+def device(request):
+    """Each device of this machine."""
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public test images."""
+    if "AATMATCH_TEST_DATA" not in os.environ:
+        pytest.skip("AATMATCH_TEST_DATA does not name a folder of real images")
+    return Path(os.environ["AATMATCH_TEST_DATA"]).resolve()
