@@ -1,0 +1,46 @@
+# setup.py runs this, with TORCH_DIR (torch's package folder) and, for a CUDA build, CMAKE_CUDA_COMPILER.
+cmake_minimum_required(VERSION 3.24)
+project(aatmatch LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_SKIP_RPATH ON) # torch is imported first, so its libraries are already loaded.
+set(STABLE_ABI_MINOR 10)
+
+# The ops. They use torch's stable ABI and nothing of Python's, so one binary serves every version of both.
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+list(FILTER cpu_sources EXCLUDE REGEX "/csrc/module/[^/]*$")
+add_library(aatmatch MODULE ${cpu_sources})
+target_include_directories(aatmatch PRIVATE csrc)
+target_include_directories(aatmatch SYSTEM PRIVATE ${TORCH_DIR}/include)
+math(EXPR stable_abi "(2 << 56) | (${STABLE_ABI_MINOR} << 48)" OUTPUT_FORMAT HEXADECIMAL)
+target_compile_definitions(aatmatch PRIVATE TORCH_TARGET_VERSION=${stable_abi})
+target_link_directories(aatmatch PRIVATE ${TORCH_DIR}/lib)
+target_link_libraries(aatmatch PRIVATE -Wl,--no-as-needed torch torch_cpu -Wl,--as-needed ${CMAKE_DL_LIBS})
+# No compiler contracts a * b + c by itself, so every instruction set and the GPU round alike.
+target_compile_options(aatmatch PRIVATE -O3 -UNDEBUG
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fopenmp-simd;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--fmad=false;--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
+
+if(CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/*/*.cu)
+  target_sources(aatmatch PRIVATE ${cuda_sources})
+  # The static runtime opens the driver at its first call, so the library loads on a machine without one.
+  set_target_properties(aatmatch PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+endif()
+
+# The description of the build.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_C NO_EXTRAS csrc/module/module.cpp)
+target_include_directories(_C PRIVATE csrc)
+string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
+target_compile_definitions(_C PRIVATE
+  AATMATCH_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+  AATMATCH_STABLE_ABI="2.${STABLE_ABI_MINOR}"
+  AATMATCH_NVCC="${CMAKE_CUDA_COMPILER_VERSION}"
+  AATMATCH_CUDA_ARCHITECTURES="${architectures}")

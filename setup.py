@@ -1,0 +1,60 @@
+"""Drives CMake. The options are environment variables, which docs/kernels.md lists."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).parent.resolve()
+LIBRARY = "libaatmatch"
+
+
+def find_nvcc() -> str | None:
+    wanted = os.environ.get("AATMATCH_CUDA")
+    if wanted == "0":
+        return None
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    nvcc = os.environ.get("CUDACXX") or shutil.which("nvcc") or shutil.which("nvcc", path=toolkit / "bin")
+    if wanted == "1" and not nvcc:
+        sys.exit("AATMATCH_CUDA=1, but there is no nvcc. Put it on PATH, or set CUDACXX.")
+    return nvcc
+
+
+class CMakeBuild(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        if fullname.endswith(LIBRARY):  # It calls nothing of Python's, so its name has no version tag.
+            return str(Path(*fullname.split("."))) + ".so"
+        return super().get_ext_filename(fullname)
+
+    def build_extensions(self) -> None:
+        nvcc = find_nvcc()
+        print(f"aatmatch-fast: building {f'with {nvcc}' if nvcc else 'for the CPU only'}", flush=True)
+        folder = Path(self.build_temp, "cuda" if nvcc else "cpu")
+        options = {
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+            "TORCH_DIR": Path(find_spec("torch").origin).parent,
+            "CMAKE_COMPILE_WARNING_AS_ERROR": os.environ.get("AATMATCH_WERROR", "0"),
+        }
+        if nvcc:
+            options["CMAKE_CUDA_COMPILER"] = nvcc
+            options["CMAKE_CUDA_ARCHITECTURES"] = os.environ.get("CUDAARCHS") or "75-real;80-real;90"
+        definitions = [f"-D{name}={value}" for name, value in options.items()]
+        subprocess.run(["cmake", "-GNinja", "-S", ROOT, "-B", folder, *definitions], check=True)
+        subprocess.run(["cmake", "--build", folder], check=True)
+        for extension in self.extensions:
+            target = Path(self.get_ext_fullpath(extension.name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(folder / target.name, target)
+
+
+setup(
+    ext_modules=[Extension("aatmatch_fast._C", []), Extension(f"aatmatch_fast.ops.{LIBRARY}", [])],
+    cmdclass={"build_ext": CMakeBuild},
+)
