@@ -1,0 +1,104 @@
+"""All the sections together."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from pydantic import SerializeAsAny, ValidationError
+
+from aatmatch_fast import methods
+from aatmatch_fast.config import layers
+from aatmatch_fast.config.augment import AugmentSettings
+from aatmatch_fast.config.data import DataSettings
+from aatmatch_fast.config.model import ModelSettings
+from aatmatch_fast.config.optimizer import OptimizerSettings
+from aatmatch_fast.config.options import SHORT_NAMES
+from aatmatch_fast.config.section import Section
+from aatmatch_fast.config.train import TrainSettings
+from aatmatch_fast.errors import InputError, unknown
+from aatmatch_fast.methods.base import MethodSettings
+
+DEFAULT_METHOD = "aatmatch"
+
+
+class Config(Section):
+    """The settings of a run.
+
+    `Config("photos/", labels=20, settings={"method.tau": 0.9})` takes what `aatmatch train` takes:
+    the data, a `recipe` or a config `file`, its flags as keywords, and any setting by its dotted key.
+    """
+
+    data: DataSettings
+    augment: AugmentSettings
+    model: ModelSettings
+    method: SerializeAsAny[MethodSettings]
+    optimizer: OptimizerSettings
+    train: TrainSettings
+
+    def __init__(
+        self,
+        data: str | Path | None = None,
+        *,
+        recipe: str | None = None,
+        file: str | Path | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **flags: Any,
+    ) -> None:
+        if recipe is not None and file is not None:
+            raise InputError('Give a recipe or a config file, not both. A file can say extends = "RECIPE".')
+        for flag in flags.keys() - SHORT_NAMES.keys():
+            raise unknown("option", flag, SHORT_NAMES)
+        given = {SHORT_NAMES[key]: value for key, value in {"data": data, **flags}.items() if value is not None}
+        given = layers.anchor_paths(layers.flatten(settings or {}) | given, Path.cwd())
+        if given.get("train.steps") is not None and given.get("train.minutes") is not None:
+            raise InputError("Give the run's length in steps or in minutes, not both.")
+
+        chosen = [] if recipe is None else layers.read_recipe(recipe)
+        chosen += [] if file is None else layers.read_file(Path(file))
+        named_recipe = recipe is not None or len(chosen) > 1
+        chosen.append(given)
+        if not named_recipe:
+            chosen = layers.read_recipe(layers.default_recipe(layers.stack(chosen))) + chosen
+        method = str(layers.stack(chosen).get("method.name", DEFAULT_METHOD))
+        usual = {"method.name": method, **methods.find(method).usual}
+        super().__init__(**_sections(layers.stack([usual, *chosen], method)))
+
+    @classmethod
+    def from_flat(cls, settings: Mapping[str, Any]) -> Self:
+        """Exactly these settings, by dotted key, with no recipe beneath them."""
+        return cls.model_construct(**_sections(settings))
+
+    def flat(self) -> dict[str, Any]:
+        return layers.flatten(self.model_dump(mode="json"))
+
+    def replace(self, settings: Mapping[str, Any]) -> Self:
+        """A copy with these settings changed. Another method starts from its own defaults."""
+        method = settings.get("method.name", self.method.name)
+        return self.from_flat(layers.stack([self.flat()], method) | dict(settings))
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps({"format": layers.FORMAT, **self.model_dump(mode="json", exclude_none=True)})
+
+
+def _sections(settings: Mapping[str, Any]) -> dict[str, Any]:
+    method = str(settings.get("method.name", DEFAULT_METHOD))
+    kinds: dict[str, Any] = {name: field.annotation for name, field in Config.model_fields.items()}
+    kinds["method"] = methods.find(method).Settings
+    known = [f"{name}.{key}" for name, kind in kinds.items() for key in kind.model_fields]
+    tables: dict[str, dict[str, Any]] = {name: {} for name in kinds} | {"method": {"name": method}}
+    for key, value in settings.items():
+        if key not in known:
+            raise unknown(f"setting of {method}" if key.startswith("method.") else "setting", key, known)
+        name, _, field = key.partition(".")
+        tables[name][field] = value
+    return {name: _validated(name, kinds[name], table) for name, table in tables.items()}
+
+
+def _validated(name: str, kind: type[Section], table: dict[str, Any]) -> Section:
+    try:
+        return kind(**table)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = f"{name}.{fault['loc'][0]} = {fault['input']!r:.80}" if fault["loc"] else f"[{name}]"
+        raise InputError(f"{where}: {fault['msg']}.") from None

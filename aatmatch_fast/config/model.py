@@ -1,0 +1,25 @@
+"""The `[model]` section."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from aatmatch_fast.config.section import Section
+
+TIMM_PREFIX = "timm/"
+CUSTOM = "custom"
+
+
+class ModelSettings(Section):
+    name: str | None = None
+    """A built-in network or `timm/NAME`. Unset, it follows from the data and the device."""
+    pretrained: bool = True
+    """Start a timm network from its published weights."""
+    fusion: Literal["none", "norm", "conv"] = "norm"
+    """What the fast backend fuses in a built-in network: its norm layers, or its convolutions too."""
+    channels_last: bool | None = None
+    """Unset, it is on for the fast backend, except with a module of your own, which may call `view`."""
+    momentum: float = Field(0.999, ge=0, lt=1)
+    """The momentum model's decay, m."""
+    momentum_warmup: bool = True
+    """Cap the decay at (1 + t) / (10 + t), so that a short run's momentum model forgets its random start."""

@@ -1,0 +1,30 @@
+"""The `[optimizer]` section."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from aatmatch_fast.config.section import Section
+
+
+class OptimizerSettings(Section):
+    name: Literal["sgd", "adam", "adamw"] = "sgd"
+    """The update rule, as `torch.optim` defines it."""
+    lr: float = Field(0.03, gt=0)
+    """The learning rate before the schedule and the ramps."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD's momentum, or Adam's first decay."""
+    nesterov: bool = True
+    """Use Nesterov's form of SGD's momentum."""
+    beta2: float = Field(0.999, ge=0, lt=1)
+    """Adam's second decay."""
+    eps: float = Field(1e-8, gt=0)
+    """The term that keeps Adam's denominator above 0."""
+    weight_decay: float = Field(5e-4, ge=0)
+    """Applies to parameters of two or more dimensions, and so not to biases or norm layers."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """`cosine` is cos(7πt / 16T), and `linear` falls to 0."""
+    ramp_up: float = Field(0.0, ge=0, le=1)
+    """The share of the run over which the rate rises as exp(−5(1 − x)²)."""
+    ramp_down: float = Field(0.0, ge=0, le=1)
+    """The share of the run, at its end, over which the rate falls as exp(−12.5x²)."""

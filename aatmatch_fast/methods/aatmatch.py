@@ -1,0 +1,93 @@
+"""AatMatch: adaptive adversarial training with class-wise thresholds and confidence weights."""
+
+from functools import partial
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from aatmatch_fast.augment.batch import Batch
+from aatmatch_fast.methods.base import Losses, Method, MethodSettings, Task
+from aatmatch_fast.methods.context import Context
+from aatmatch_fast.methods.curriculum import Curriculum
+
+
+class AatMatchSettings(MethodSettings):
+    tau: float = Field(0.95, ge=0, le=1)
+    """The confidence above which an image counts as learned, and the largest threshold, τ."""
+    threshold_floor: float = Field(0.0, ge=0, le=1)
+    """The smallest threshold. The paper has none."""
+    adaptive_weight: bool = True
+    """Weight each pseudo-label by its confidence."""
+    weight_map: Literal["linear", "concave", "convex"] = "convex"
+    """The weight λ of a relative confidence γ: γ, γ / (2 − γ) or 1 − exp(−kγ)."""
+    k: float = Field(5.0, gt=0)
+    """The steepness of the convex map."""
+    attack: bool = True
+    """Train on adversarial views too."""
+    epsilon: float = Field(3.1e-6, ge=0, le=1)
+    """The largest step of the attack, ε, on pixels in [0, 1]."""
+    radius: float = Field(8 / 255, ge=0, le=1)
+    """How far the attack may move a pixel in all, r."""
+    attack_steps: int = Field(1, ge=1, le=100)
+    """The attack's iterations, K."""
+
+
+class AatMatch(Method):
+    Settings = AatMatchSettings
+    settings: AatMatchSettings
+    unlabeled_views = ("weak", "strong")
+
+    def __init__(self, settings: AatMatchSettings, task: Task) -> None:
+        super().__init__(settings, task)
+        self.curriculum = Curriculum(
+            task.pool_size, task.classes, settings.tau, settings.epsilon, settings.threshold_floor
+        )
+
+    def forward(self, batch: Batch, context: Context) -> Losses:
+        settings, ops, ranks = self.settings, context.ops, context.ranks
+        rows = [len(batch.labels), len(batch.index)]
+
+        # Eq. 2, 3: the momentum model (Eq. 1, which the trainer applies) judges how well each class is learned.
+        judged = context.momentum_model(batch.unlabeled[0])
+        self.curriculum.update(ranks.gather(judged), ranks.gather(batch.index), ops.update_class_counts)
+        thresholds, step_sizes = self.curriculum()
+
+        # Eq. 4, 9, 10, 13: pseudo-labels from the weak view, masked and weighted by their confidence.
+        labeled, weak, strong = context.student(batch.images).split([*rows, rows[1]])
+        confidence, pseudo_labels = weak.detach().softmax(1).max(1)
+        unlabeled_loss = partial(
+            ops.masked_cross_entropy,
+            target=pseudo_labels,
+            confidence=confidence,
+            thresholds=thresholds,
+            weight_map=settings.weight_map if settings.adaptive_weight else "none",
+            k=settings.k,
+            max_confidence=ranks.maximum(confidence.max()),
+        )
+        terms = {"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": unlabeled_loss(strong)}
+        metrics = {"mask_rate": (confidence >= thresholds[pseudo_labels]).float().mean()}
+
+        # Eq. 7, 8, 11: the same two losses on the weak views' adversarial versions. Eq. 12 sums the terms.
+        if settings.attack:
+            target = torch.cat([batch.labels, pseudo_labels])
+            attacked, metrics["attack_gain"] = self.attack(batch.images[: sum(rows)], target, step_sizes, context)
+            labeled, weak = context.student(attacked, update_statistics=False).split(rows)
+            terms["supervised_adversarial"] = F.cross_entropy(labeled, batch.labels)
+            terms["unlabeled_adversarial"] = unlabeled_loss(weak)
+        return Losses(terms, metrics)
+
+    def attack(self, clean: Tensor, target: Tensor, step_sizes: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """Eq. 5, 6: the adversarial images, and the first-order rise of an image's loss, g · (a − a₀)."""
+        attacked = clean
+        for _ in range(self.settings.attack_steps):
+            gradient = context.input_gradient(attacked, partial(F.cross_entropy, target=target, reduction="sum"))
+            attacked = context.ops.adversarial_step(
+                attacked, clean, gradient, target, step_sizes, self.settings.radius
+            )
+        return attacked, (gradient * (attacked - clean)).sum() / len(clean)
+
+    def per_class(self) -> dict[str, Tensor]:
+        return {"threshold": self.curriculum()[0], "pseudo_labels": self.curriculum.counts}

@@ -1,0 +1,73 @@
+"""What a method is: views and networks in, loss terms out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from aatmatch_fast.augment.batch import Batch, View
+from aatmatch_fast.config.section import Section
+from aatmatch_fast.methods.context import Context
+
+
+class MethodSettings(Section):
+    """The `[method]` section. Each method extends it with its own settings."""
+
+    name: str = "aatmatch"
+    """The training method."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """The sizes that a method's state and heads depend on."""
+
+    classes: int
+    pool_size: int
+    """The number of training images, labeled or not."""
+    label_counts: tuple[int, ...]
+    """The number of labeled images in each class."""
+    batch_size: int
+    """B, over all ranks."""
+    mu: int
+    features: int | None
+    """The width of `Context.student_features`, or None if the network has no linear layer."""
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Scalars on the device. Each is a mean over this rank's rows, and the ranks are averaged."""
+
+    terms: dict[str, Tensor]
+    """The loss is their sum."""
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    """Only logged. The progress bar shows `mask_rate`."""
+
+
+class Method(nn.Module):
+    """A training method.
+
+    Its parameters are trained with the student's, and its buffers are checkpointed. `forward` is captured
+    once and replayed, so it changes state in place and never reads a tensor on the host: see `check_replay`.
+    """
+
+    Settings: ClassVar[type[MethodSettings]] = MethodSettings
+    usual: ClassVar[Mapping[str, Any]] = {}
+    """The method's usual values for other sections' settings, by dotted key. A recipe beats them."""
+
+    labeled_views: tuple[View, ...] = ("weak",)
+    """The views of B labeled images."""
+    unlabeled_views: tuple[View, ...] = ()
+    """The views of μB images from the whole pool. With no labeled views, this is one mixed batch."""
+
+    def __init__(self, settings: Any, task: Task) -> None:
+        super().__init__()
+        self.settings = settings
+        self.task = task
+
+    def forward(self, batch: Batch, context: Context) -> Losses:
+        raise NotImplementedError
+
+    def per_class(self) -> dict[str, Tensor]:
+        """State worth showing for each class at the end of a run, such as its threshold."""
+        return {}

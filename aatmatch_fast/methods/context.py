@@ -1,0 +1,72 @@
+"""What the trainer lends to a method for one step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aatmatch_fast.models.classifier import Classifier
+from aatmatch_fast.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Context:
+    """The networks' passes. They run in the run's precision, and their results are never below float32."""
+
+    ops: Any
+    """`aatmatch_fast.ops`, or `aatmatch_fast.reference` on that backend."""
+    ranks: Ranks
+    """Reductions over the global batch. State must be updated from these, so that every rank agrees."""
+    step: Tensor
+    """t, counted from 0."""
+    progress: Tensor
+    """t / T, as the ramps in `aatmatch_fast.ramps` take it."""
+    _student: Classifier
+    _momentum_model: Classifier
+    _bfloat16: bool
+
+    def student(self, images: Tensor, *, update_statistics: bool = True) -> Tensor:
+        """Logits in training mode. One pass a step should update batch norm's running statistics."""
+        norms = [] if update_statistics else list(self._student.modules())
+        with _switched_off(norms, "track_running_stats"):
+            return self._logits(self._student, images)
+
+    def student_features(self, images: Tensor, *, update_statistics: bool = True) -> tuple[Tensor, Tensor]:
+        """Logits, and the input of the network's last linear layer."""
+        head = self._student.head()
+        assert head is not None, "Task.features is None for this network"
+        seen: list[Tensor] = []
+        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            logits = self.student(images, update_statistics=update_statistics)
+        return logits, seen[-1].to(logits.dtype)
+
+    @torch.no_grad()
+    def momentum_model(self, images: Tensor) -> Tensor:
+        """The momentum model's logits, in eval mode."""
+        return self._logits(self._momentum_model, images)
+
+    def input_gradient(self, images: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
+        """The gradient of `loss(student(images))` with respect to the images, which changes no state."""
+        images = images.detach().requires_grad_()
+        with torch.enable_grad(), _switched_off(list(self._student.parameters()), "requires_grad"):
+            return torch.autograd.grad(loss(self.student(images, update_statistics=False)), images)[0]
+
+    def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16, self._bfloat16, cache_enabled=False):
+            logits = model(images)
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+@contextmanager
+def _switched_off(owners: list[Any], flag: str) -> Iterator[None]:
+    switched = [owner for owner in owners if getattr(owner, flag, False)]
+    for owner in switched:
+        setattr(owner, flag, False)
+    try:
+        yield
+    finally:
+        for owner in switched:
+            setattr(owner, flag, True)

@@ -1,0 +1,104 @@
+"""The whole AatMatch step in plain eager PyTorch. The fast path is tested against it."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn import functional as F
+
+from aatmatch_fast.reference import adversarial_step, masked_cross_entropy, update_class_counts
+
+
+@dataclass(eq=False)
+class AatMatchReference:
+    """Trains `student`, which maps pixels in [0, 1] to logits. The defaults are the paper's."""
+
+    student: nn.Module
+    classes: int
+    pool_size: int
+    steps: int = 2**20
+    lr: float = 0.03
+    weight_decay: float = 5e-4
+    momentum: float = 0.999
+    tau: float = 0.95
+    threshold_floor: float = 0.0
+    weight_map: str = "convex"
+    k: float = 5.0
+    epsilon: float = 3.1e-6
+    radius: float = 8 / 255
+    attack_steps: int = 1
+
+    def __post_init__(self) -> None:
+        parameters = list(self.student.parameters())
+        self.t = 0
+        self.student.train()
+        self.momentum_model = copy.deepcopy(self.student).eval().requires_grad_(False)
+        self.table = torch.full((self.pool_size,), -1, device=parameters[0].device)
+        self.counts = self.table.new_zeros(self.classes)
+        groups = [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [p for p in parameters if p.ndim <= 1]},
+        ]
+        self.optimizer = torch.optim.SGD(groups, self.lr, momentum=0.9, nesterov=True)
+
+    def step(self, x_weak: Tensor, y: Tensor, u_weak: Tensor, u_strong: Tensor, index: Tensor) -> dict[str, Tensor]:
+        """Train on one batch, whose unlabeled rows are the pool's at `index`. Returns the loss terms."""
+        terms = self.losses(x_weak, y, u_weak, u_strong, index)
+        self.optimizer.zero_grad()
+        torch.stack(list(terms.values())).sum().backward()  # Eq. 12
+        self.update()
+        return {name: term.detach() for name, term in terms.items()}
+
+    def losses(self, x_weak: Tensor, y: Tensor, u_weak: Tensor, u_strong: Tensor, index: Tensor) -> dict[str, Tensor]:
+        labeled, unlabeled = len(x_weak), len(u_weak)
+
+        # Eq. 2, 3: count the momentum model's confident predictions, and scale each class by its count.
+        with torch.no_grad():
+            update_class_counts(self.momentum_model(u_weak), index, self.table, self.counts, self.tau)
+        beta = self.counts / self.counts.max().clamp(min=1)
+        thresholds = (beta * self.tau).clamp(min=self.threshold_floor)
+        step_sizes = beta * self.epsilon
+
+        # One joint pass, the only one that updates the running statistics.
+        logits = self.student(torch.cat([x_weak, u_weak, u_strong]))
+        x_logits, weak_logits, strong_logits = logits.split([labeled, unlabeled, unlabeled])
+        confidence, pseudo_labels = weak_logits.detach().softmax(1).max(1)
+
+        # Eq. 5, 6: climb each image's own loss.
+        attacked = clean = torch.cat([x_weak, u_weak])
+        target = torch.cat([y, pseudo_labels])
+        for _ in range(self.attack_steps):
+            attacked = attacked.detach().requires_grad_()
+            loss = F.cross_entropy(self.untracked(attacked), target, reduction="sum")
+            (gradient,) = torch.autograd.grad(loss, attacked)
+            attacked = adversarial_step(attacked.detach(), clean, gradient, target, step_sizes, self.radius)
+        x_attacked_logits, u_attacked_logits = self.untracked(attacked).split([labeled, unlabeled])
+
+        masked = (pseudo_labels, confidence, thresholds, self.weight_map, self.k)
+        return {
+            "supervised": F.cross_entropy(x_logits, y),  # Eq. 13
+            "unlabeled": masked_cross_entropy(strong_logits, *masked),  # Eq. 9, 10
+            "supervised_adversarial": F.cross_entropy(x_attacked_logits, y),  # Eq. 7
+            "unlabeled_adversarial": masked_cross_entropy(u_attacked_logits, *masked),  # Eq. 11
+        }
+
+    def untracked(self, images: Tensor) -> Tensor:
+        """The student in training mode, with its running statistics going to copies that are thrown away."""
+        return functional_call(self.student, {name: b.clone() for name, b in self.student.named_buffers()}, images)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.lr * math.cos(7 * math.pi * self.t / (16 * self.steps))
+        self.optimizer.step()
+
+        # Eq. 1, with the decay warmed up.
+        m = min(self.momentum, (1 + self.t) / (10 + self.t))
+        for average, own in zip(
+            self.momentum_model.state_dict().values(), self.student.state_dict().values(), strict=True
+        ):
+            average.copy_(m * average + (1 - m) * own if own.is_floating_point() else own)
+        self.t += 1

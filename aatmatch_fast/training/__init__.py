@@ -1,0 +1,1 @@
+"""The trainer: one step, the loop around it, and the run folder."""

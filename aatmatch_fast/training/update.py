@@ -1,0 +1,101 @@
+"""The optimiser and the momentum model (Eq. 1), in stock PyTorch."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from aatmatch_fast.config.optimizer import OptimizerSettings
+from aatmatch_fast.ranks import Ranks
+
+
+class Update(Protocol):
+    """Made from `(student, momentum_model, heads, settings, ranks)`, once the modules are on their device."""
+
+    def __call__(self, gradients: Sequence[Tensor | None], lr: Tensor, momentum: Tensor) -> None:
+        """Apply this rank's gradients, one for each of `trainable(student, heads)`, then move the average.
+
+        Gradients and the student's float buffers are first averaged over the ranks. A parameter whose gradient
+        is None is left alone, as `torch.optim` leaves it. `lr` and `momentum` are float64 scalars on the device.
+        """
+
+    def state(self) -> dict[str, Tensor]:
+        """The optimiser's own live tensors, as `SLOT.PARAMETER`. Copying into them restores it."""
+
+
+def trainable(student: nn.Module, heads: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that get gradients. A tied one appears once."""
+    both = nn.ModuleDict({"student": student, "method": heads})
+    return {name: parameter for name, parameter in both.named_parameters() if parameter.requires_grad}
+
+
+def decays(parameter: Tensor) -> bool:
+    return parameter.ndim > 1
+
+
+def averaged_pairs(student: nn.Module, momentum_model: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor of the student's state, once, with its twin in the momentum model."""
+    twins = momentum_model.state_dict(keep_vars=True)
+    state = student.state_dict(keep_vars=True).items()
+    return list({id(own): (own, twins[name]) for name, own in state if isinstance(own, Tensor)}.values())
+
+
+class PlainUpdate:
+    """The reference backend's update. It reads the learning rate on the host, so it cannot be captured."""
+
+    def __init__(
+        self,
+        student: nn.Module,
+        momentum_model: nn.Module,
+        heads: nn.Module,
+        settings: OptimizerSettings,
+        ranks: Ranks,
+    ) -> None:
+        self._parameters = trainable(student, heads)
+        self._pairs = averaged_pairs(student, momentum_model)
+        self._ranks = ranks
+        groups = [
+            {"params": [p for p in self._parameters.values() if decays(p) == decayed], "weight_decay": decay}
+            for decayed, decay in ((True, settings.weight_decay), (False, 0.0))
+        ]
+        self._optimizer: torch.optim.Optimizer
+        if settings.name == "sgd":
+            nesterov = settings.nesterov and settings.momentum > 0
+            self._optimizer = torch.optim.SGD(groups, settings.lr, settings.momentum, nesterov=nesterov)
+        else:
+            adam = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
+            self._optimizer = adam(groups, settings.lr, (settings.momentum, settings.beta2), settings.eps)
+        # torch.optim would make these at the first step, too late for a checkpoint to be copied into them.
+        for parameter in self._parameters.values():
+            slots = ["momentum_buffer"] if settings.name == "sgd" else ["exp_avg", "exp_avg_sq"]
+            self._optimizer.state[parameter] = {slot: torch.zeros_like(parameter) for slot in slots}
+            if settings.name != "sgd":
+                self._optimizer.state[parameter]["step"] = torch.zeros((), dtype=torch.float64)
+
+    @torch.no_grad()
+    def __call__(self, gradients: Sequence[Tensor | None], lr: Tensor, momentum: Tensor) -> None:
+        for parameter, gradient in zip(self._parameters.values(), gradients, strict=True):
+            parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
+            if parameter.grad is not None:
+                self._ranks.average_(parameter.grad)
+        for group in self._optimizer.param_groups:
+            group["lr"] = float(lr)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+        share = 1 - float(momentum)
+        for own, average in self._pairs:
+            if not own.is_floating_point():
+                average.copy_(own)
+                continue
+            if not isinstance(own, nn.Parameter):
+                self._ranks.average_(own)
+            average.lerp_(own, share)
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{slot}.{name}": tensor
+            for name, parameter in self._parameters.items()
+            for slot, tensor in self._optimizer.state[parameter].items()
+        }
