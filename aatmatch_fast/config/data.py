@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from aatmatch_fast.config.section import Section
 
@@ -18,3 +18,14 @@ class DataSettings(Section):
     """The side that images are resized to. Unset, it follows from the data."""
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour. Unset, it follows from the data."""
+    pixel_range: tuple[float, float] | None = None
+    """The values of black and white in images deeper than 8 bits. Unset, they follow from the data."""
+    channel_axis: Literal["first", "last"] | None = None
+    """Where an array of images keeps its channels. Needed only if its shape allows both."""
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _ascending(cls, values: tuple[float, float] | None) -> tuple[float, float] | None:
+        if values is not None and values[0] >= values[1]:
+            raise ValueError("black must be less than white")
+        return values

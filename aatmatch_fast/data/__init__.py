@@ -1,1 +1,23 @@
 """Data sources, each read into one `Dataset`."""
+
+from aatmatch_fast.data.facts import describe, fingerprint, pixel_statistics
+from aatmatch_fast.data.image_set import UNLABELED, Dataset, ImageFormat, Images, ImageSet
+from aatmatch_fast.data.loading import from_arrays, load, load_evaluation
+from aatmatch_fast.data.split import choose_labeled, hide_labels, split_text
+
+__all__ = [
+    "UNLABELED",
+    "Dataset",
+    "ImageFormat",
+    "ImageSet",
+    "Images",
+    "choose_labeled",
+    "describe",
+    "fingerprint",
+    "from_arrays",
+    "hide_labels",
+    "load",
+    "load_evaluation",
+    "pixel_statistics",
+    "split_text",
+]

@@ -1,5 +1,6 @@
 """What every data source is read into."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -27,6 +28,10 @@ class Images(Protocol):
     @property
     def format(self) -> ImageFormat: ...
 
+    @property
+    def digests(self) -> NDArray[np.uint64]:
+        """A hash of each image's content before it is prepared."""
+
     def __len__(self) -> int: ...
 
     def read(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
@@ -40,6 +45,34 @@ class Images(Protocol):
 
 
 @dataclass(frozen=True)
+class Subset:
+    """Some rows of other `Images`, without a copy."""
+
+    whole: Images
+    rows: NDArray[np.int64]
+
+    @property
+    def format(self) -> ImageFormat:
+        return self.whole.format
+
+    @property
+    def digests(self) -> NDArray[np.uint64]:
+        return self.whole.digests[self.rows]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+        return self.whole.read(self.rows[indices])
+
+    def encoded(self, index: int) -> bytes | None:
+        return self.whole.encoded(int(self.rows[index]))
+
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.rows[index]))
+
+
+@dataclass(frozen=True)
 class ImageSet:
     images: Images
     labels: NDArray[np.int64]
@@ -47,6 +80,15 @@ class ImageSet:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def take(self, rows: NDArray[np.int64]) -> "ImageSet":
+        if np.array_equal(rows, np.arange(len(self))):
+            return self
+        return ImageSet(Subset(self.images, rows), self.labels[rows])
+
+    def class_counts(self, classes: int) -> NDArray[np.int64]:
+        """How many labels each class has."""
+        return np.bincount(self.labels[self.labels != UNLABELED], minlength=classes)
 
 
 @dataclass(frozen=True)
@@ -58,3 +100,15 @@ class Dataset:
     test: ImageSet | None = None
     notes: Sequence[str] = ()
     """A line for each kind of file that was left out, with the reason."""
+    source_rows: NDArray[np.int64] | None = None
+    """Each pool image's position in the source, which counts the images left out too."""
+
+
+def digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+def spread(count: int, most: int) -> NDArray[np.int64]:
+    """A fixed sample of at most `most` of `count` rows, evenly spaced."""
+    size = min(count, most)
+    return np.arange(size, dtype=np.int64) * count // max(size, 1)

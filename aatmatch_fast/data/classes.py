@@ -1,0 +1,51 @@
+"""From the names of classes to their numbers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aatmatch_fast.data.image_set import UNLABELED
+from aatmatch_fast.data.limits import MAX_CLASSES
+from aatmatch_fast.data.listing import class_name, some
+from aatmatch_fast.errors import InputError
+
+
+def find_classes(labels: Iterable[str | None], order: Sequence[str] = ()) -> tuple[str, ...]:
+    """The classes that have a label: in the source's own order, or else sorted, numbers by their value."""
+    names = {label for label in labels if label is not None}
+    if not names:
+        raise InputError("No training image has a label. At least two classes need one each.")
+    if len(names) == 1:
+        raise InputError(f"Every label is {names.pop()}, and a classifier needs at least two classes")
+    if len(names) > MAX_CLASSES:
+        raise InputError(f"There are {len(names):,} classes, and the limit is {MAX_CLASSES:,}")
+    position = {name: index for index, name in enumerate(order)}
+
+    def rank(name: str) -> tuple[int, float, str]:
+        value = float(name) if re.fullmatch(r"-?[0-9]+", name) else float("inf")
+        return position.get(name, len(position)), value, name
+
+    return tuple(sorted(names, key=rank))
+
+
+def number_labels(labels: Sequence[str | None], classes: Sequence[str], split: str) -> NDArray[np.int64]:
+    """Each label's place among `classes`. Letter case counts only where it tells two classes apart."""
+    exact = {class_name(name): index for index, name in enumerate(classes)}
+    spellings = Counter(name.casefold() for name in exact)
+    folded = {name.casefold(): index for name, index in exact.items() if spellings[name.casefold()] == 1}
+    numbers = {name: exact.get(name, folded.get(name.casefold())) for name in set(labels) if name is not None}
+    if unknown := sorted(name for name, number in numbers.items() if number is None):
+        raise InputError(
+            f"The {split} images have classes with no training labels: {some(unknown)}. "
+            f"The training classes are {some(classes, 10)}."
+        )
+    return np.array([UNLABELED if name is None else numbers[name] for name in labels], np.int64)
+
+
+def lookalike_notes(classes: Sequence[str]) -> list[str]:
+    spellings = Counter(name.casefold() for name in classes)
+    alike = sorted((name for name in classes if spellings[name.casefold()] > 1), key=str.casefold)
+    return [f"These differ only in letter case, and are separate classes: {some(alike, 10)}"] if alike else []

@@ -1,0 +1,231 @@
+"""From the name or path of a source to a `Dataset`."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aatmatch_fast.config.data import DataSettings
+from aatmatch_fast.data import arrays
+from aatmatch_fast.data.classes import find_classes, lookalike_notes, number_labels
+from aatmatch_fast.data.copies import find_copies, two_labels
+from aatmatch_fast.data.files import DiskFiles, FileImages, Files, sample_shapes
+from aatmatch_fast.data.folders import list_folder
+from aatmatch_fast.data.image_set import UNLABELED, Dataset, ImageFormat, Images, ImageSet
+from aatmatch_fast.data.listing import Listing, left_out, some
+from aatmatch_fast.data.named import NAMES, list_named
+from aatmatch_fast.data.pixels import window_around
+from aatmatch_fast.data.table import list_csv
+from aatmatch_fast.errors import InputError
+
+KEPT_BYTES = 2 << 30
+"""Decoded files stay in memory if together they take no more than this."""
+
+_SMALLEST_SIDE = 8
+_UNREADABLE_NAMED = 100
+
+
+def load(settings: DataSettings, *, largest_side: int = 224) -> Dataset:
+    """Read and check a source. Unless `settings.image_size` is set, no side exceeds `largest_side`."""
+    listing = _list(settings.source)
+    dataset = _build(listing, settings, largest_side)
+    if settings.source in NAMES:
+        return dataset  # Repeats and all, so that results compare with published ones.
+    # Packed sets are often somebody else's, and several well-known ones give an image two labels.
+    return _without_copies(dataset, strict=isinstance(listing.images["train"], DiskFiles))
+
+
+def from_arrays(
+    images: Any,
+    labels: Any,
+    test_images: Any = None,
+    test_labels: Any = None,
+    *,
+    image_size: int | None = None,
+    channels: Literal[1, 3] | None = None,
+    pixel_range: tuple[float, float] | None = None,
+    channel_axis: Literal["first", "last"] | None = None,
+    largest_side: int = 224,
+) -> Dataset:
+    """A data set from NumPy arrays or tensors, with every row kept. The label -1 means unlabeled.
+
+    The keywords are those of `DataSettings`.
+    """
+    settings = DataSettings(
+        image_size=image_size, channels=channels, pixel_range=pixel_range, channel_axis=channel_axis
+    )
+    listing = arrays.list_arrays({"train": (images, labels), "test": (test_images, test_labels)})
+    return _build(listing, settings, largest_side)
+
+
+def load_evaluation(
+    source: str, format: ImageFormat, classes: Sequence[str], *, channel_axis: str | None = None
+) -> ImageSet:
+    """The source's test images, else its validation images, else its labeled ones, as a model needs them."""
+    listing = _list(source)
+    split = next((split for split in ("test", "val", "train") if any(listing.labels.get(split, ()))), None)
+    if split is None:
+        raise InputError(f"{source} has no labeled images to evaluate on")
+    content, names = listing.images[split], listing.labels[split]
+    labels = number_labels(names, classes, "evaluation")
+    rows = np.flatnonzero([name is not None for name in names])
+    if isinstance(content, np.ndarray):
+        images = arrays.prepare_array(arrays.channels_last(content, channel_axis), format)
+        return ImageSet(images, labels).take(rows)
+    files = FileImages(_Rows(content, rows.tolist()), format, keep=_fits(len(rows), format))
+    files.scan("Reading images")
+    readable, notes = _readable(files)
+    for note in notes:
+        logging.getLogger(__name__).warning(note)
+    return ImageSet(files, labels[rows]).take(np.flatnonzero(readable))
+
+
+class _Rows:
+    """Some rows of other `Files`."""
+
+    def __init__(self, files: Files, rows: list[int]) -> None:
+        self._files, self._rows = files, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def name(self, index: int) -> str:
+        return self._files.name(self._rows[index])
+
+    def data(self, index: int) -> bytes:
+        return self._files.data(self._rows[index])
+
+
+def _list(source: str) -> Listing[Any]:
+    if source in NAMES:
+        return list_named(source)
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise InputError(f"{source} does not exist, and is not one of {', '.join(NAMES)}")
+    if path.is_dir():
+        if shards := sorted([*path.glob("[!.]*.parquet"), *path.glob("data/[!.]*.parquet")]):
+            from aatmatch_fast.data.parquet import list_parquet
+
+            return list_parquet(shards)
+        return list_folder(path)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return list_csv(path)
+    if path.suffix.lower() == ".npz" and path.is_file():
+        return arrays.list_npz(path)
+    raise InputError(f"{source} is not a folder, a .csv file or an .npz file")
+
+
+def _build(listing: Listing[Any], settings: DataSettings, largest_side: int) -> Dataset:
+    # What is wrong with the labels is said before any time goes on the images.
+    classes = find_classes(listing.labels.get("train", ()), listing.class_order)
+    labels = {split: number_labels(names, classes, split) for split, names in listing.labels.items()}
+    open_all = _open_arrays if isinstance(listing.images["train"], np.ndarray) else _open_files
+    notes = [*listing.notes, *lookalike_notes(classes)]
+    sets, rows = {}, {}
+    for split, images in open_all(listing.images, settings, largest_side).items():
+        usable, unreadable = _readable(images)
+        notes += unreadable
+        if split != "train":
+            unlabeled = np.flatnonzero(usable & (labels[split] == UNLABELED))
+            notes += left_out(
+                [images.name(row) for row in unlabeled.tolist()], f"{split} image", "with no label"
+            )
+            usable[unlabeled] = False
+        if usable.any():
+            rows[split] = np.flatnonzero(usable)
+            sets[split] = ImageSet(images, labels[split]).take(rows[split])
+    dataset = Dataset(classes, sets["train"], sets.get("val"), sets.get("test"), notes, rows["train"])
+    return _with_every_class(dataset)
+
+
+def _open_arrays(
+    splits: dict[str, NDArray[Any]], settings: DataSettings, largest_side: int
+) -> dict[str, Images]:
+    splits = {split: arrays.channels_last(images, settings.channel_axis) for split, images in splits.items()}
+    pool = splits["train"]
+    _check_range_applies(settings, deep=pool.dtype != np.uint8)
+    format = _choose_format([pool.shape[1:]], settings, largest_side)
+    format = replace(format, window=settings.pixel_range or arrays.choose_window(pool))
+    return {split: arrays.prepare_array(images, format, f"{split} image") for split, images in splits.items()}
+
+
+def _open_files(splits: dict[str, Files], settings: DataSettings, largest_side: int) -> dict[str, Images]:
+    format = _choose_format(sample_shapes(splits["train"]), settings, largest_side)
+    keep = _fits(sum(map(len, splits.values())), format)
+    opened = {split: FileImages(files, format, keep=keep) for split, files in splits.items()}
+    pool = opened["train"]
+    pool.scan("Reading training images")
+    if pool.has_colour and format.channels == 1 and settings.channels is None:
+        # The sample was all grey, but the pool is not.
+        return _open_files(splits, settings.model_copy(update={"channels": 3}), largest_side)
+    _check_range_applies(settings, deep=bool(pool.extents))
+    window = window_around(list(pool.extents.values())) if pool.extents and not format.window else None
+    for split, images in opened.items():
+        if window:
+            images.set_window(window)
+        if images is not pool:
+            images.scan(f"Reading {split} images")
+    return dict(opened)
+
+
+def _choose_format(shapes: Sequence[Sequence[int]], settings: DataSettings, largest_side: int) -> ImageFormat:
+    """Images of one shape keep their proportions. Mixed ones become squares of their median area."""
+    shapes = shapes or [(largest_side, largest_side, 3)]
+    height, width, _ = shapes[0]
+    if any(tuple(shape[:2]) != (height, width) for shape in shapes):
+        height = width = round(math.sqrt(np.median([shape[0] * shape[1] for shape in shapes])))
+    scale = min(1, largest_side / max(height, width))
+    height, width = (
+        settings.image_size or max(_SMALLEST_SIDE, round(side * scale)) for side in (height, width)
+    )
+    return ImageFormat(
+        height, width, settings.channels or max(shape[2] for shape in shapes), settings.pixel_range
+    )
+
+
+def _fits(count: int, format: ImageFormat) -> bool:
+    return count * format.height * format.width * format.channels <= KEPT_BYTES
+
+
+def _check_range_applies(settings: DataSettings, *, deep: bool) -> None:
+    if settings.pixel_range and not deep:
+        raise InputError("data.pixel_range is for images deeper than 8 bits, and there are none. Unset it.")
+
+
+def _readable(images: Images) -> tuple[NDArray[np.bool_], list[str]]:
+    """Which rows were decoded, and the note on those that were not."""
+    reasons = images.unreadable if isinstance(images, FileImages) else {}
+    names = [f"{images.name(row)} ({reasons[row]})" for row in sorted(reasons)]
+    if len(names) == len(images):
+        raise InputError(f"None of these images can be read: {some(names, 3)}")
+    readable = np.ones(len(images), bool)
+    readable[list(reasons)] = False
+    return readable, left_out(names, "image", "that cannot be read", _UNREADABLE_NAMED)
+
+
+def _without_copies(dataset: Dataset, *, strict: bool) -> Dataset:
+    held_out = {split: part for split, part in (("test", dataset.test), ("val", dataset.val)) if part}
+    conflict = two_labels([dataset.train, *held_out.values()], dataset.classes)
+    if conflict and strict:
+        raise InputError(f"{conflict} Remove one of them.")
+    copies, notes = find_copies(dataset.train, held_out)
+    kept = np.flatnonzero(~copies)
+    dataset = replace(
+        dataset,
+        train=dataset.train.take(kept),
+        notes=[*dataset.notes, *notes, *([conflict] if conflict else [])],
+        source_rows=kept if dataset.source_rows is None else dataset.source_rows[kept],
+    )
+    return _with_every_class(dataset)
+
+
+def _with_every_class(dataset: Dataset) -> Dataset:
+    counts = dataset.train.class_counts(len(dataset.classes))
+    if lost := [name for name, count in zip(dataset.classes, counts, strict=True) if count == 0]:
+        raise InputError("\n".join([f"No usable labeled image is left for {some(lost)}.", *dataset.notes]))
+    return dataset
