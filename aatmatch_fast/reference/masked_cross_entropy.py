@@ -21,8 +21,9 @@ def masked_cross_entropy(
     confidence = confidence.detach().to(dtype)
     if max_confidence is None:
         max_confidence = confidence.max()
-    largest = torch.as_tensor(max_confidence, dtype=dtype, device=logits.device).detach()
-    gamma = confidence / largest.clamp(min=torch.finfo(dtype).tiny)
+    elif not isinstance(max_confidence, Tensor):
+        max_confidence = confidence.new_full((), max_confidence)
+    gamma = confidence / max_confidence.detach().to(dtype).clamp(min=torch.finfo(dtype).tiny)
     match weight_map:
         case "none":
             weight = torch.ones_like(gamma)
@@ -33,7 +34,7 @@ def masked_cross_entropy(
         case "convex":
             weight = -torch.expm1(-k * gamma)
         case _:
-            raise ValueError(f"weight_map must be none, linear, concave or convex, not {weight_map!r}")
+            raise ValueError(f"weight_map must be one of none, linear, concave, convex, not {weight_map!r}")
 
     entropy = F.cross_entropy(logits.to(dtype), target, reduction="none")
     return torch.where(mask, weight * entropy, 0).mean()

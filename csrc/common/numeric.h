@@ -55,6 +55,26 @@ AATMATCH_HD T clamp(T value, T low, T high) {
   return minimum(maximum(value, low), high);
 }
 
+// How a reduction combines two values.
+struct Sum {
+  template <class T>
+  AATMATCH_HD T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+struct Max {
+  template <class T>
+  AATMATCH_HD T operator()(T a, T b) const {
+    return maximum(a, b);
+  }
+};
+struct Min {
+  template <class T>
+  AATMATCH_HD T operator()(T a, T b) const {
+    return minimum(a, b);
+  }
+};
+
 AATMATCH_HD double widen(double value) { return value; }
 AATMATCH_HD float widen(float value) { return value; }
 AATMATCH_HD float widen(BFloat16 value) { return bit_cast<float>(static_cast<uint32_t>(value) << 16); }

@@ -8,25 +8,6 @@ namespace aatmatch {
 
 constexpr int kWarp = 32;
 
-struct Sum {
-  template <class T>
-  __device__ T operator()(T a, T b) const {
-    return a + b;
-  }
-};
-struct Max {
-  template <class T>
-  __device__ T operator()(T a, T b) const {
-    return maximum(a, b);
-  }
-};
-struct Min {
-  template <class T>
-  __device__ T operator()(T a, T b) const {
-    return minimum(a, b);
-  }
-};
-
 // Combines the values of each group of Lanes neighbouring threads, and gives all of them the result.
 // Unless Lanes is 1, the whole warp must call it.
 template <int Lanes = kWarp, class T, class Combine>
