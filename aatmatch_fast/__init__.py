@@ -1,1 +1,39 @@
 """Train an image classifier from a few labels and many unlabeled images."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from aatmatch_fast import data as data
+    from aatmatch_fast import methods as methods
+    from aatmatch_fast import ops as ops
+    from aatmatch_fast import reference as reference
+    from aatmatch_fast.config.config import Config as Config
+    from aatmatch_fast.training.trainer import Trainer as Trainer
+
+# Each name is imported when it is first used, so that `aatmatch --help` does not wait for torch.
+_PACKAGES = ("data", "methods", "ops", "reference")
+_HOMES = {
+    "Config": "config.config",
+    "Curriculum": "methods.curriculum",
+    "InputError": "errors",
+    "Trainer": "training.trainer",
+    "TrainingError": "errors",
+    "check_replay": "training.replay_check",
+    "evaluate": "inference.evaluation",
+    "load_model": "inference.model_file",
+    "resume": "training.runs",
+    "train": "training.runs",
+    "train_baseline": "training.runs",
+}
+__all__ = [*_HOMES, *_PACKAGES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,12 +2,15 @@
 
 import atexit
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from aatmatch_fast.errors import InputError, TrainingError
 
 T = TypeVar("T")
 
@@ -52,6 +55,21 @@ class Ranks:
         if self.count > 1:
             dist.all_reduce(values)
             values /= self.count
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Do the work on rank 0 alone. Every rank gets its result, or its error if that is one to report."""
+        if self.count == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.first:
+            try:
+                outcome[0] = work()
+            except (InputError, TrainingError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
 
     def collect(self, value: T) -> list[T]:
         """Every rank's Python value. This waits for the others, so it has no place in a step."""

@@ -13,7 +13,7 @@ from aatmatch_fast.config.augment import AugmentSettings
 from aatmatch_fast.config.data import DataSettings
 from aatmatch_fast.config.model import ModelSettings
 from aatmatch_fast.config.optimizer import OptimizerSettings
-from aatmatch_fast.config.options import SHORT_NAMES
+from aatmatch_fast.config.options import given_settings
 from aatmatch_fast.config.section import Section
 from aatmatch_fast.config.train import TrainSettings
 from aatmatch_fast.errors import InputError, unknown
@@ -47,10 +47,7 @@ class Config(Section):
     ) -> None:
         if recipe is not None and file is not None:
             raise InputError('Give a recipe or a config file, not both. A file can say extends = "RECIPE".')
-        for flag in flags.keys() - SHORT_NAMES.keys():
-            raise unknown("option", flag, SHORT_NAMES)
-        given = {SHORT_NAMES[key]: value for key, value in {"data": data, **flags}.items() if value is not None}
-        given = layers.anchor_paths(layers.flatten(settings or {}) | given, Path.cwd())
+        given = given_settings({"data": data, **flags}, settings or {})
         if given.get("train.steps") is not None and given.get("train.minutes") is not None:
             raise InputError("Give the run's length in steps or in minutes, not both.")
 

@@ -16,6 +16,8 @@ Layer = dict[str, Any]
 FORMAT = 1
 LARGEST_FILE = 1 << 20
 NAMED_SETS = ("digits", "cifar10", "cifar100", "svhn")
+IN_MEMORY = "<python>"
+"""What a run's config has for its source when the data was passed from Python."""
 RECIPES = resources.files("aatmatch_fast") / "recipes"
 
 # Setting one of a pair drops the other from the layers beneath.
@@ -64,7 +66,7 @@ def anchor_paths(layer: Layer, folder: Path) -> Layer:
     return layer | {
         key: str((folder / Path(value).expanduser()).absolute())
         for key, value in paths.items()
-        if isinstance(value, str | Path) and value not in NAMED_SETS
+        if isinstance(value, str | Path) and value not in (*NAMED_SETS, IN_MEMORY)
     }
 
 

@@ -1,10 +1,12 @@
 """The short names of the common settings, which the command line's flags and `Config` share."""
 
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from aatmatch_fast.errors import InputError
+from aatmatch_fast.config.layers import Layer, anchor_paths, flatten
+from aatmatch_fast.errors import InputError, unknown
 
 _TRAIN = "steps minutes batch_size mu seed backend device precision log_every eval_every checkpoint_every"
 
@@ -19,6 +21,14 @@ SHORT_NAMES = {
     "lr": "optimizer.lr",
     **{name: f"train.{name}" for name in _TRAIN.split()},
 }
+
+
+def given_settings(flags: Mapping[str, Any], settings: Mapping[str, Any]) -> Layer:
+    """The flags that are not None, on top of the settings. Paths are relative to the working directory."""
+    for flag in flags.keys() - SHORT_NAMES.keys():
+        raise unknown("option", flag, SHORT_NAMES)
+    given = {SHORT_NAMES[flag]: value for flag, value in flags.items() if value is not None}
+    return anchor_paths(flatten(settings) | given, Path.cwd())
 
 
 def parse_value(text: str) -> Any:

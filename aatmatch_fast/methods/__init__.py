@@ -10,7 +10,17 @@ from aatmatch_fast.methods.context import Context
 from aatmatch_fast.methods.curriculum import Curriculum
 from aatmatch_fast.methods.supervised import Supervised
 
-__all__ = ["METHODS", "Context", "Curriculum", "Losses", "Method", "MethodSettings", "Task", "find", "register"]
+__all__ = [
+    "METHODS",
+    "Context",
+    "Curriculum",
+    "Losses",
+    "Method",
+    "MethodSettings",
+    "Task",
+    "find",
+    "register",
+]
 
 METHODS: dict[str, type[Method]] = {
     "supervised": Supervised,

@@ -84,9 +84,7 @@ class AatMatch(Method):
         attacked = clean
         for _ in range(self.settings.attack_steps):
             gradient = context.input_gradient(attacked, partial(F.cross_entropy, target=target, reduction="sum"))
-            attacked = context.ops.adversarial_step(
-                attacked, clean, gradient, target, step_sizes, self.settings.radius
-            )
+            attacked = context.ops.adversarial_step(attacked, clean, gradient, target, step_sizes, self.settings.radius)
         return attacked, (gradient * (attacked - clean)).sum() / len(clean)
 
     def per_class(self) -> dict[str, Tensor]:

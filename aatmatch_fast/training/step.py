@@ -29,7 +29,13 @@ class Step:
     """
 
     def __init__(
-        self, config: Config, student: Classifier, pool: ImageSet, classes: int, device: torch.device, ranks: Ranks
+        self,
+        config: Config,
+        student: Classifier,
+        pool: ImageSet,
+        classes: int,
+        device: torch.device,
+        ranks: Ranks,
     ) -> None:
         train = config.train
         assert train.batch_size is not None
@@ -79,6 +85,11 @@ class Step:
         self.update(gradients, lr, model_momentum(self.number.double(), self.config.model))
         self.meter.add(self.number, {"loss": loss, **losses.terms, **losses.metrics, "lr": lr})
         self.number += 1
+
+    def advance(self) -> None:
+        """Prepare and run the next step. This reads the step's number on the host."""
+        self.feed.prepare(int(self.number))
+        self()
 
     def context(self) -> Context:
         return Context(

@@ -1,0 +1,3 @@
+from aatmatch_fast.cli import main
+
+main()

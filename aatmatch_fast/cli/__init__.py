@@ -1,0 +1,37 @@
+"""The `aatmatch` command. Each subcommand imports torch only once it runs."""
+
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from aatmatch_fast.cli import evaluate, train
+from aatmatch_fast.errors import InputError, Interrupted, TrainingError
+
+app = typer.Typer(
+    help="Train an image classifier from a few labels and many unlabeled images.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(train.train)
+app.command()(evaluate.evaluate)
+
+
+def main() -> None:
+    try:
+        app(prog_name="aatmatch")
+    except Interrupted as stop:
+        _exit(str(stop), 128 + stop.signal)
+    except InputError as error:
+        _exit(f"Error: {error}", 2)
+    except TrainingError as error:
+        _exit(f"Error: {error}", 1)
+
+
+def _exit(message: str, status: int) -> NoReturn:
+    rank = os.environ.get("RANK", "0")
+    print(message if rank == "0" else f"Rank {rank}: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,23 @@
+"""`aatmatch evaluate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from aatmatch_fast.cli.flags import Device
+
+
+def evaluate(
+    run: Annotated[Path, Argument(help="A finished run's folder.")],
+    data: Annotated[str | None, Argument(help="The data to score. By default, the run's own test images.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Print a run's error rate, and its recall on each class."""
+    from aatmatch_fast.inference import evaluation
+
+    scores = evaluation.evaluate(run, data, device=device)
+    print(f"error {scores.error:.2f}% (balanced {scores.balanced_error:.2f}%) on {len(scores.labels)} images")
+    for name, recall in zip(scores.classes, scores.recall, strict=True):
+        if recall is not None:
+            print(f"{recall:6.1f}% recall  {name}")

@@ -1,0 +1,51 @@
+"""`aatmatch train`."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from aatmatch_fast.cli.flags import RunFlags, with_run_flags
+from aatmatch_fast.errors import InputError, Interrupted
+
+
+@with_run_flags
+def train(
+    flags: RunFlags,
+    out: Annotated[Path | None, Option(help="The run folder. By default, one under runs/.")] = None,
+    resume: Annotated[Path | None, Option(metavar="RUN", help="Go on with this run.")] = None,
+    baseline: Annotated[bool, Option("--baseline", help="Also train on the labels alone, and compare.")] = False,
+) -> None:
+    """Train a classifier. The same command given again goes on with its run."""
+    from aatmatch_fast.training import runs
+
+    if resume is not None and (flags.recipe or flags.config or out not in (None, resume)):
+        raise InputError("--resume takes the settings from its run, so it cannot go with --recipe, --config or --out.")
+    try:
+        if resume is None:
+            config = flags.to_config()
+            folder = out or runs.default_folder(config)
+            summary = runs.train(config, folder)
+        else:
+            folder = resume
+            summary = runs.resume(folder, flags.settings())
+        alone = runs.train_baseline(folder) if baseline and summary.test_error is not None else None
+    except Interrupted as stop:
+        plugins = [word for path in flags.plugin or [] for word in ("--plugin", str(path))]
+        command = shlex.join(["aatmatch", "train", "--resume", str(folder), *plugins, *["--baseline"] * baseline])
+        raise Interrupted(f"{stop} To go on: {command}", stop.signal) from None
+
+    if os.environ.get("RANK", "0") != "0":
+        return
+    print(*summary.lines(), sep="\n")
+    if alone is not None and alone.test_error is not None and summary.test_error is not None:
+        verdict = "helped" if summary.test_error < alone.test_error else "did not help"
+        print(
+            f"With the labels alone: {alone.test_error:.2f}% (balanced {alone.balanced_error:.2f}%). "
+            f"In this run the unlabeled images {verdict}."
+        )
+    elif baseline:
+        print("No baseline was trained, since there is nothing to compare it on.")
+    print(f"The run is in {folder}")

@@ -1,0 +1,91 @@
+"""A model's predictions on a set of images, and how often they are right."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aatmatch_fast import data
+from aatmatch_fast.config.layers import IN_MEMORY, read_toml
+from aatmatch_fast.data.image_set import UNLABELED, Images, ImageSet
+from aatmatch_fast.errors import InputError
+from aatmatch_fast.hardware import find_device
+from aatmatch_fast.inference.model_file import TrainedModel, load_model
+from aatmatch_fast.models.classifier import Classifier
+from aatmatch_fast.storage import read_json
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Rates are in percent."""
+
+    labels: NDArray[np.int64]
+    predictions: NDArray[np.int64]
+    classes: tuple[str, ...]
+
+    @property
+    def error(self) -> float:
+        return 100 * float(np.mean(self.labels != self.predictions))
+
+    @property
+    def recall(self) -> list[float | None]:
+        """For each class, or None where it has no images."""
+        right = np.bincount(self.labels[self.labels == self.predictions], minlength=len(self.classes))
+        total = np.bincount(self.labels, minlength=len(self.classes))
+        return [
+            100 * hits / count if count else None for hits, count in zip(right.tolist(), total.tolist(), strict=True)
+        ]
+
+    @property
+    def balanced_error(self) -> float:
+        return 100 - float(np.mean([recall for recall in self.recall if recall is not None]))
+
+
+def batch_rows(format: data.ImageFormat, device: torch.device) -> int:
+    """Enough images to fill a GPU, or few enough to stay in a CPU's cache."""
+    pixels = 1 << 22 if device.type == "cuda" else 1 << 16
+    return min(max(pixels // (format.height * format.width), 4), 1024)
+
+
+@torch.no_grad()
+def probabilities(classifier: Classifier, pixels: NDArray[np.uint8]) -> Tensor:
+    """Class probabilities, on the CPU, for `[rows, height, width, channels]` prepared pixels."""
+    images = torch.tensor(pixels, device=classifier.mean.device).permute(0, 3, 1, 2)
+    return classifier((images / 255).contiguous()).softmax(1).cpu()
+
+
+def stream_probabilities(
+    classifier: Classifier, images: Images, indices: NDArray[np.int64] | None = None
+) -> Iterator[Tensor]:
+    """`probabilities` for the images at `indices`, or for all of them, one batch after another."""
+    indices = np.arange(len(images)) if indices is None else indices
+    rows = batch_rows(images.format, classifier.mean.device)
+    for start in range(0, len(indices), rows):
+        yield probabilities(classifier, images.read(indices[start : start + rows]))
+
+
+def classify(classifier: Classifier, images: Images, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+    return torch.cat([batch.argmax(1) for batch in stream_probabilities(classifier, images, indices)]).numpy()
+
+
+def score(model: TrainedModel, image_set: ImageSet) -> Scores:
+    labeled = np.flatnonzero(image_set.labels != UNLABELED)
+    predictions = classify(model.classifier, image_set.images, labeled)
+    return Scores(image_set.labels[labeled], predictions, model.classes)
+
+
+def evaluate(run: str | Path, source: str | Path | None = None, *, device: str = "auto") -> Scores:
+    """Score a run's model on held-out images: those of `source`, or else of the data that it trained on."""
+    model = load_model(run)
+    model.classifier.to(find_device(device))
+    if source is None:
+        source = str(read_toml(Path(run) / "config.toml").get("data.source"))
+        if source == IN_MEMORY:
+            raise InputError(f"{run} trained on data from Python. Name the data to evaluate it on.")
+        if read_json(Path(run) / "summary.json", 1).get("test_error") is None:
+            raise InputError(f"{source} has no test or validation images. Name the data to evaluate {run} on.")
+    return score(model, data.load_evaluation(str(source), model.format, model.classes))

@@ -1,0 +1,75 @@
+"""`model.safetensors`: a run's final weights, with all that is needed to rebuild the network around them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import nn
+
+from aatmatch_fast import models
+from aatmatch_fast.config.model import CUSTOM
+from aatmatch_fast.data.image_set import ImageFormat
+from aatmatch_fast.errors import InputError
+from aatmatch_fast.models.classifier import Classifier
+from aatmatch_fast.storage import DamagedFile, read_tensors, write_tensors
+
+FORMAT = 1
+MODEL_FILE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    classifier: Classifier
+    """Plain PyTorch in eval mode, from pixels in [0, 1] to logits."""
+    network_name: str
+    classes: tuple[str, ...]
+    format: ImageFormat
+
+
+class _Facts(BaseModel):
+    network: str
+    classes: tuple[str, ...]
+    image: ImageFormat
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+
+def save_model(model: TrainedModel, path: Path) -> None:
+    facts = _Facts(
+        network=model.network_name,
+        classes=model.classes,
+        image=model.format,
+        mean=tuple(model.classifier.mean.flatten().tolist()),
+        deviation=tuple(model.classifier.deviation.flatten().tolist()),
+    )
+    write_tensors(path, model.classifier.network.state_dict(), facts.model_dump(mode="json"), FORMAT)
+
+
+def load_model(run: str | Path, network: nn.Module | None = None) -> TrainedModel:
+    """A run's model, on the CPU. For a run of your own module, pass an instance of it to load the weights into."""
+    path = Path(run) if Path(run).is_file() else Path(run) / MODEL_FILE
+    if not path.is_file():
+        raise InputError(f"{run} is not a finished run: it has no {MODEL_FILE}.")
+    weights, header = read_tensors(path, FORMAT)
+    try:
+        facts = _Facts.model_validate(header)
+    except ValidationError as error:
+        raise DamagedFile(f"{path} is damaged: {error.errors()[0]['msg']}") from None
+
+    if network is None and facts.network == CUSTOM:
+        raise InputError(f"{run} trained a module of your own. In Python, pass one to load_model(run, network).")
+    try:
+        if network is None:
+            # Shapes are compared first, so that a file cannot ask for more memory than its weights take.
+            with torch.device("meta"):
+                outline = models.build(facts.network, len(facts.classes), facts.image)
+            outline.load_state_dict(weights, assign=True)
+            with torch.random.fork_rng([]):
+                network = models.build(facts.network, len(facts.classes), facts.image)
+            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"The weights in {path} do not fit the network: {str(error)[:300]}") from None
+    classifier = Classifier(network, facts.mean, facts.deviation).eval()
+    return TrainedModel(classifier, facts.network, facts.classes, facts.image)

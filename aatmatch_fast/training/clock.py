@@ -1,0 +1,87 @@
+"""How long a step takes, and how many fit into the time given."""
+
+import itertools
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from aatmatch_fast.data.image_set import Images
+from aatmatch_fast.errors import InputError
+from aatmatch_fast.hardware import synchronize
+from aatmatch_fast.inference.evaluation import batch_rows, classify
+from aatmatch_fast.inference.model_file import TrainedModel
+from aatmatch_fast.training.rehearsal import rehearsal
+from aatmatch_fast.training.step import Step
+
+_WARMUP_STEPS = 3
+_SHARE_USED = 0.95
+_SCORED_FOR_THE_REPORT = 2000
+
+
+class StepClock:
+    """Times the steps after the first few, without the pauses between them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._ticks = self._steps = 0
+        self._seconds = 0.0
+        self._since = time.perf_counter()
+
+    def tick(self) -> None:
+        self._ticks += 1
+        self._steps += 1
+        if self._ticks == _WARMUP_STEPS:
+            synchronize(self._device)
+            self._steps, self._seconds, self._since = 0, 0.0, time.perf_counter()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        synchronize(self._device)
+        self._seconds += time.perf_counter() - self._since
+        yield
+        self._since = time.perf_counter()
+
+    @property
+    def ms_per_step(self) -> float | None:
+        """As of the last pause."""
+        return 1000 * self._seconds / self._steps if self._steps else None
+
+
+def steps_within(
+    deadline: float,
+    step: Step,
+    launch: Callable[[], None],
+    model: TrainedModel,
+    images: Images,
+    scored: int,
+    scored_per_step: float,
+) -> int:
+    """How many steps end by the deadline, with time to score this many images like these. It leaves no trace."""
+    patience = min(0.02 * (deadline - time.monotonic()), 15)
+    per_step = _seconds_per_step(step, launch, patience)
+
+    sample = np.arange(min(batch_rows(images.format, step.device), len(images)))
+    per_image = min(timeit.repeat(lambda: classify(model.classifier, images, sample), number=1, repeat=2)) / len(sample)
+
+    left = _SHARE_USED * (deadline - time.monotonic()) - (scored + _SCORED_FOR_THE_REPORT) * per_image
+    steps = min(step.ranks.collect(int(left / (per_step + scored_per_step * per_image))))
+    if steps < 1:
+        raise InputError(f"The time given is too short for one step, which takes {per_step:.2g} s, and the evaluation.")
+    return steps
+
+
+def _seconds_per_step(step: Step, launch: Callable[[], None], patience: float) -> float:
+    clock, began = StepClock(step.device), time.monotonic()
+    with rehearsal(step):
+        for number in itertools.count(int(step.number)):
+            step.feed.prepare(number)
+            launch()
+            clock.tick()
+            if any(step.ranks.collect(number > _WARMUP_STEPS and time.monotonic() - began > patience)):
+                break
+        with clock.paused():
+            return (clock.ms_per_step or 0.0) / 1000

@@ -1,0 +1,80 @@
+"""A check, which needs no GPU, that a method or a network is safe to replay as a CUDA graph."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from aatmatch_fast import data
+from aatmatch_fast.augment.plan import BLOCK_STEPS
+from aatmatch_fast.config.config import Config
+from aatmatch_fast.training import generators
+from aatmatch_fast.training.rehearsal import rehearsal, replay_obstacle
+from aatmatch_fast.training.step import Step
+from aatmatch_fast.training.trainer import Trainer
+
+_STEPS = 4
+
+
+class ReplayError(AssertionError):
+    """The step would not give its eager result when replayed."""
+
+
+def check_replay(
+    method: str = "aatmatch",
+    settings: Mapping[str, Any] | None = None,
+    *,
+    network: nn.Module | None = None,
+    dataset: data.Dataset | None = None,
+) -> None:
+    """Raise `ReplayError` unless a trace of one step, replayed, trains exactly as eager steps do.
+
+    The steps run on the CPU and cross a refill of the plan. `settings` are by dotted key. By default the data
+    is 24 random colour images, 16 pixels wide, in 3 classes.
+    """
+    small = {"train.batch_size": 4, "train.mu": 2, "train.steps": 2 * BLOCK_STEPS, "train.precision": "fp32"}
+    config = Config(method=method, device="cpu", settings={"data.labels": None, **small, **(settings or {})})
+    if dataset is None:
+        images = np.random.default_rng(0).integers(0, 256, (24, 16, 16, 3), dtype=np.uint8)
+        dataset = data.from_arrays(images, np.where(np.arange(24) < 9, np.arange(24) % 3, -1))
+
+    @contextmanager
+    def fresh_step() -> Iterator[Step]:
+        step = Trainer(config, dataset, deepcopy(network), quiet=True).step
+        with closing(step.feed), generators.forked(step.device):
+            step.number.fill_(BLOCK_STEPS - _STEPS // 2)
+            yield step
+
+    with fresh_step() as step:
+        expected = _train(step, step)
+        obstacle = replay_obstacle(step)
+    with fresh_step() as step:
+        with rehearsal(step):
+            step.advance()
+            step.feed.prepare(int(step.number))
+            try:
+                trace = make_fx(lambda: step())()
+            except RuntimeError as error:
+                raise ReplayError(f"The step cannot be traced: {obstacle or error}.") from error
+        replayed = _train(step, trace)
+
+    differing = [name for name in expected if not torch.equal(expected[name], replayed[name])]
+    if differing:
+        cause = obstacle or "the step depends on something outside its tensors"
+        raise ReplayError(f"Replay and eager steps differ in {len(differing)} tensors: {cause}.")
+    if obstacle:
+        raise ReplayError(f"The step cannot be captured: {obstacle}.")
+
+
+def _train(step: Step, launch: Callable[[], None]) -> dict[str, torch.Tensor]:
+    generators.seed(step.device, 0)
+    for _ in range(_STEPS):
+        step.feed.prepare(int(step.number))
+        with torch.no_grad():
+            launch()
+    return {name: tensor.clone() for name, tensor in step.state().items()}
