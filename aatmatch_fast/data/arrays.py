@@ -1,16 +1,17 @@
 """Images that are held in arrays: a caller's own, or those of an npz file."""
 
+import math
 import zipfile
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aatmatch_fast.data import pixels
 from aatmatch_fast.data.image_set import UNLABELED, ImageFormat, digest
-from aatmatch_fast.data.limits import MAX_ARRAY_BYTES, check_pixels
+from aatmatch_fast.data.limits import MAX_ARRAY_BYTES, MAX_ROWS, check_pixels
 from aatmatch_fast.data.listing import Listing, class_name, some
 from aatmatch_fast.errors import InputError
 
@@ -145,10 +146,8 @@ def list_npz(path: Path) -> Listing[NDArray[Any]]:
             def read(name: str) -> NDArray[Any] | None:
                 if name not in members:
                     return None
-                if members[name].file_size > MAX_ARRAY_BYTES:
-                    raise InputError(f"{name} is larger than the limit of {MAX_ARRAY_BYTES >> 30} GiB")
                 with archive.open(members.pop(name)) as stream:
-                    return np.lib.format.read_array(stream, allow_pickle=False)
+                    return _read_member(stream, name)
 
             splits = {
                 split: (read(f"{prefix}images"), read(f"{prefix}labels"))
@@ -162,11 +161,30 @@ def list_npz(path: Path) -> Listing[NDArray[Any]]:
     return listing
 
 
+def _read_member(stream: IO[bytes], name: str) -> NDArray[Any]:
+    """Check what the header promises before anything is allocated."""
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise InputError(f"{name} holds Python objects, which are never loaded. Save numbers or text.")
+    if math.prod(shape) * dtype.itemsize > MAX_ARRAY_BYTES:
+        raise InputError(f"{name} is larger than the limit of {MAX_ARRAY_BYTES >> 30} GiB")
+    if shape and shape[0] > MAX_ROWS:
+        raise InputError(f"{name} is longer than the limit of {MAX_ROWS:,} rows")
+    if name.endswith("images") and len(shape) >= 3:
+        check_pixels(*sorted(shape[1:])[-2:])
+    stream.seek(0)
+    return npy.read_array(stream, allow_pickle=False)
+
+
 def _label_names(labels: NDArray[Any]) -> list[str | None]:
     if labels.dtype.kind == "f":
         if not (np.abs(labels) < 2**53).all() or (labels % 1 != 0).any():
             raise InputError("Labels must be whole numbers or text, with -1 for an unlabeled image")
         labels = labels.astype(np.int64)
+    if labels.dtype.kind == "i" and (labels < UNLABELED).any():
+        raise InputError(f"The label {labels.min()} is negative, but only -1 marks an unlabeled image")
     if labels.dtype.kind not in "biuUO":
         raise InputError(f"Labels must be whole numbers or text, not {labels.dtype}")
     names = ("" if label is None else class_name(str(label)) for label in labels.tolist())

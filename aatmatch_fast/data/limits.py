@@ -9,7 +9,8 @@ MAX_CLASSES = 10_000
 MAX_IMAGE_BYTES = 1 << 30
 MAX_LIST_BYTES = 256 << 20
 """For a labels CSV or a split file."""
-MAX_CSV_ROWS = 5_000_000
+MAX_ROWS = 5_000_000
+"""In one CSV, npz or Parquet file."""
 MAX_ARRAY_BYTES = 32 << 30
 """For one array of an npz file, unpacked."""
 

@@ -37,7 +37,7 @@ def role_of(name: str) -> str | None:
 
 def class_name(text: str) -> str:
     """One spelling for names that look the same. macOS, for one, stores accents as separate characters."""
-    return unicodedata.normalize("NFC", printable(text)).strip()
+    return unicodedata.normalize("NFC", printable(text)).rstrip("\0").strip()
 
 
 def some(names: Sequence[str], most: int = 5) -> str:

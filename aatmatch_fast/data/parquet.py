@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from aatmatch_fast.data.files import Files
 from aatmatch_fast.data.image_set import UNLABELED
+from aatmatch_fast.data.limits import MAX_ROWS
 from aatmatch_fast.data.listing import Listing, class_name, left_out, role_of, some
 from aatmatch_fast.errors import InputError
 
@@ -72,6 +73,8 @@ def list_parquet(paths: list[Path]) -> Listing[Files]:
 def _read_shard(path: Path, spool: SpooledFiles, labels: list[str | None], *, labeled: bool) -> list[str]:
     """Append the file's images and labels, and return the class names that it declares."""
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as shard:
+        if shard.metadata.num_rows > MAX_ROWS:
+            raise InputError(f"it is longer than the limit of {MAX_ROWS:,} rows")
         schema = shard.schema_arrow
         image_columns = [column.name for column in schema if _holds_images(column.type)]
         if len(image_columns) != 1:

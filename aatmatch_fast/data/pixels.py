@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from aatmatch_fast.data.image_set import ImageFormat
-from aatmatch_fast.data.limits import check_pixels
+from aatmatch_fast.data.limits import MAX_PIXELS, check_pixels
 from aatmatch_fast.errors import InputError
 
 Window = tuple[float, float]
@@ -52,7 +52,7 @@ def measure(data: bytes) -> tuple[int, int, int]:
     """The upright height, width and channels."""
     image = _open(data)
     height, width = image.height, image.width
-    if _orientation(image) in (5, 6, 7, 8):
+    if _orientation(image) in (5, 6, 7, 8) and image.format != "TIFF":  # Pillow turns a TIFF by itself.
         height, width = width, height
     return height, width, 1 if _is_grey(image) else 3
 
@@ -129,6 +129,8 @@ def _open(data: bytes) -> ImageFile.ImageFile:
         image = Image.open(io.BytesIO(data), formats=_formats())
     except UnidentifiedImageError:
         raise InputError("not in a supported image format" if data else "the file is empty") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"more than the limit of {MAX_PIXELS:,} pixels per image") from None
     check_pixels(image.height, image.width)
     return image
 

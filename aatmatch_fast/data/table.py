@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from aatmatch_fast.data.files import DiskFiles, Files
-from aatmatch_fast.data.limits import MAX_CSV_ROWS, MAX_LIST_BYTES, check_file
+from aatmatch_fast.data.limits import MAX_LIST_BYTES, MAX_ROWS, check_file
 from aatmatch_fast.data.listing import Listing, class_name, role_of
 from aatmatch_fast.errors import InputError
 
@@ -31,7 +31,10 @@ def list_csv(path: Path) -> Listing[Files]:
     paths: dict[str, list[str]] = {}
     labels: dict[str, list[str | None]] = {}
     try:
-        with path.open(encoding="utf-8-sig", newline="") as stream:
+        with path.open(encoding="utf-8-sig") as stream:
+            if sum(block.count("\n") for block in iter(lambda: stream.read(1 << 20), "")) > MAX_ROWS:
+                raise InputError(f"it is longer than the limit of {MAX_ROWS:,} lines")
+            stream.seek(0)
             for split, image, label in _entries(_lines(stream)):
                 paths.setdefault(split, []).append(locate(image))
                 labels.setdefault(split, []).append(label)
@@ -48,8 +51,6 @@ def _lines(stream: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(_LONGEST_LINE), ""), 1):
         if len(line) == _LONGEST_LINE:
             raise InputError(f"line {number} is longer than the limit of {_LONGEST_LINE:,} characters")
-        if number > MAX_CSV_ROWS:
-            raise InputError(f"it is longer than the limit of {MAX_CSV_ROWS:,} lines")
         yield line
 
 
@@ -92,8 +93,8 @@ def _entry(names: list[str], cells: list[str]) -> tuple[str, str, str | None]:
     path, label, split = (fields.get(name, "") for name in ("path", "label", "split"))
     if not path:
         raise InputError("the path is empty")
-    if "\n" in label or "\r" in label:
-        raise InputError("a label runs over several lines. Is a quote left open?")
+    if "\n" in label or "\n" in path:
+        raise InputError("a cell runs over several lines. Is a quote left open?")
     if as_text_cell(label[1:]) == label:
         label = label[1:]
     role = role_of(split or "train")
