@@ -78,9 +78,7 @@ def test_npz(tmp_path):
     assert dataset.test.labels.tolist() == [1, 0]
     assert "ids" in dataset.notes[0]
     assert "also in the test set: train image 1" in dataset.notes[1]
-    assert (
-        everything(load_evaluation(str(path), dataset.train.images.format, dataset.classes)) == test
-    ).all()
+    assert (everything(load_evaluation(str(path), dataset.train.images.format, dataset.classes)) == test).all()
 
 
 def test_npz_with_other_names(tmp_path):
