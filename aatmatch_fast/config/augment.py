@@ -37,3 +37,7 @@ class AugmentSettings(Section):
     """The largest side of a strong view's grey square, as a share of the image's."""
     balance_classes: bool = False
     """Draw each class equally often in the labeled batch."""
+    storage: Literal["auto", "memory", "disk"] = "auto"
+    """Where the native pipeline keeps decoded images. `auto` goes by free memory. The views are the same."""
+    scratch_folder: str = "/var/tmp"
+    """The folder for decoded images that are kept on disk."""

@@ -1,0 +1,106 @@
+"""The two feeds of the native kernel. They give the same bits."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aatmatch_fast.augment.batch import Batch
+from aatmatch_fast.augment.cursor import Cursor
+from aatmatch_fast.augment.pixel_file import PixelFile
+from aatmatch_fast.data.image_set import Images
+from aatmatch_fast.data.progress import with_progress
+from aatmatch_fast.ops.views import as_words, make_views
+
+_BYTES_PER_BLOCK = 8 << 20
+_STEPS_AHEAD = 2
+
+
+class ResidentFeed:
+    """Keeps every image on the device."""
+
+    def __init__(self, images: Images, cursor: Cursor, channels_last: bool) -> None:
+        self._cursor = cursor
+        self._channels_last = channels_last
+        self._operations = as_words(cursor.plan.operations).to(cursor.device)
+        self._pixels = torch.empty(len(images), *_shape(images), dtype=torch.uint8, device=cursor.device)
+        for first, block in _decode(images):
+            self._pixels[first : first + len(block)] = torch.from_numpy(block)
+
+    def prepare(self, step: int) -> None:
+        self._cursor.move_to(step)
+
+    def batch(self, step: Tensor) -> Batch:
+        views = make_views(self._pixels, self._cursor.views(step), self._operations, self._channels_last)
+        return self._cursor.batch(step, views)
+
+    def close(self) -> None:
+        pass
+
+
+class StreamedFeed:
+    """Keeps the images in a file, and has a thread read those of the next steps.
+
+    That thread makes no CUDA call, since one would break a graph capture in progress.
+    """
+
+    def __init__(self, images: Images, cursor: Cursor, channels_last: bool, folder: str) -> None:
+        self._cursor = cursor
+        self._channels_last = channels_last
+        self._operations = as_words(cursor.plan.operations).to(cursor.device)
+        self._first_views, sources = cursor.plan.shared_images()
+        self._sources = torch.from_numpy(sources).to(cursor.device, torch.int32)
+        shape = (len(self._first_views), *_shape(images))
+        self._pixels = torch.zeros(shape, dtype=torch.uint8, device=cursor.device)
+        blocks = (block for _, block in _decode(images))
+        self._file = PixelFile(Path(folder), len(images), self._pixels[0].numel(), blocks)
+        self._reader = ThreadPoolExecutor(1, "aatmatch-rows")
+        self._reads: dict[int, Future[Tensor]] = {}
+        self._uploads: deque[torch.cuda.Event] = deque()
+
+    def prepare(self, step: int) -> None:
+        self._cursor.move_to(step)
+        wanted = range(step, step + 1 + _STEPS_AHEAD)
+        for passed in [other for other in self._reads if other not in wanted]:
+            self._reads.pop(passed).cancel()
+        for coming in wanted:
+            if coming not in self._reads:
+                rows = self._cursor.records(coming)["image"][self._first_views].tolist()
+                buffer = torch.empty(self._pixels.shape, dtype=torch.uint8, pin_memory=self._pixels.is_cuda)
+                self._reads[coming] = self._reader.submit(self._read, rows, buffer)
+        self._pixels.copy_(self._reads[step].result(), non_blocking=True)
+        if self._pixels.is_cuda:
+            # Each queued step holds a pinned buffer, so the host may lead by only a few.
+            self._uploads.append(torch.cuda.current_stream(self._pixels.device).record_event())
+            if len(self._uploads) > _STEPS_AHEAD:
+                self._uploads.popleft().synchronize()
+
+    def batch(self, step: Tensor) -> Batch:
+        plan = self._cursor.views(step)
+        plan[:, 0] = self._sources
+        return self._cursor.batch(step, make_views(self._pixels, plan, self._operations, self._channels_last))
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+        self._file.close()
+
+    def _read(self, rows: list[int], buffer: Tensor) -> Tensor:
+        self._file.read(rows, buffer.numpy())
+        return buffer
+
+
+def _shape(images: Images) -> tuple[int, int, int]:
+    return images.format.height, images.format.width, images.format.channels
+
+
+def _decode(images: Images) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    """Every image in order, a small block at a time, each with the number of its first."""
+    rows = max(_BYTES_PER_BLOCK // int(np.prod(_shape(images))), 1)
+    starts = range(0, len(images), rows)
+    for first in starts if len(starts) < 32 else with_progress(starts, len(starts), "Preparing images"):
+        yield first, images.read(np.arange(first, min(first + rows, len(images))))
