@@ -11,14 +11,14 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from aatmatch_fast import data
-from aatmatch_fast.augment.plan import BLOCK_STEPS
 from aatmatch_fast.config.config import Config
 from aatmatch_fast.training import generators
 from aatmatch_fast.training.rehearsal import rehearsal, replay_obstacle
 from aatmatch_fast.training.step import Step
 from aatmatch_fast.training.trainer import Trainer
 
-_STEPS = 4
+# The plan is drawn for at most 256 steps at a time, so these cross a refill.
+_STEP_NUMBERS = (0, 1, 255, 256, 257)
 
 
 class ReplayError(AssertionError):
@@ -37,7 +37,7 @@ def check_replay(
     The steps run on the CPU and cross a refill of the plan. `settings` are by dotted key. By default the data
     is 24 random colour images, 16 pixels wide, in 3 classes.
     """
-    small = {"train.batch_size": 4, "train.mu": 2, "train.steps": 2 * BLOCK_STEPS, "train.precision": "fp32"}
+    small = {"train.batch_size": 4, "train.mu": 2, "train.steps": 300, "train.precision": "fp32"}
     config = Config(method=method, device="cpu", settings={"data.labels": None, **small, **(settings or {})})
     if dataset is None:
         images = np.random.default_rng(0).integers(0, 256, (24, 16, 16, 3), dtype=np.uint8)
@@ -47,7 +47,6 @@ def check_replay(
     def fresh_step() -> Iterator[Step]:
         step = Trainer(config, dataset, deepcopy(network), quiet=True).step
         with closing(step.feed), generators.forked(step.device):
-            step.number.fill_(BLOCK_STEPS - _STEPS // 2)
             yield step
 
     with fresh_step() as step:
@@ -73,8 +72,9 @@ def check_replay(
 
 def _train(step: Step, launch: Callable[[], None]) -> dict[str, torch.Tensor]:
     generators.seed(step.device, 0)
-    for _ in range(_STEPS):
-        step.feed.prepare(int(step.number))
+    for number in _STEP_NUMBERS:
+        step.number.fill_(number)
+        step.feed.prepare(number)
         with torch.no_grad():
             launch()
     return {name: tensor.clone() for name, tensor in step.state().items()}

@@ -22,7 +22,8 @@ FREE_SETTINGS = frozenset(
     {
         "data.source",
         "data.split",
-        "augment.residence",
+        "augment.storage",
+        "augment.scratch_folder",
         "train.device",
         "train.graph",
         "train.log_every",

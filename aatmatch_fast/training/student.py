@@ -8,6 +8,7 @@ from aatmatch_fast.config.config import Config
 from aatmatch_fast.config.model import TIMM_PREFIX
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.models.classifier import Classifier
+from aatmatch_fast.models.fused import fuse
 from aatmatch_fast.models.pretrained import published_settings
 
 
@@ -30,6 +31,7 @@ def fused(classifier: Classifier, config: Config) -> Classifier:
     """The classifier on the fused kernels, with the same state-dict keys, where the settings ask for that."""
     if config.train.backend != "fast" or config.model.fusion == "none" or config.model.name not in models.NETWORKS:
         return classifier
+    fuse(classifier.network, config.model.fusion)
     return classifier
 
 
