@@ -6,9 +6,22 @@ from typing import TypeVar
 from aatmatch_fast.errors import InputError, unknown
 from aatmatch_fast.methods.aatmatch import AatMatch
 from aatmatch_fast.methods.base import Losses, Method, MethodSettings, Task
+from aatmatch_fast.methods.comatch import CoMatch
 from aatmatch_fast.methods.context import Context
 from aatmatch_fast.methods.curriculum import Curriculum
+from aatmatch_fast.methods.fixmatch import FixMatch
+from aatmatch_fast.methods.flexmatch import FlexMatch
+from aatmatch_fast.methods.freematch import FreeMatch
+from aatmatch_fast.methods.mean_teacher import MeanTeacher
+from aatmatch_fast.methods.mixmatch import MixMatch
+from aatmatch_fast.methods.pi import Pi
+from aatmatch_fast.methods.pseudo_label import PseudoLabel
+from aatmatch_fast.methods.remixmatch import ReMixMatch
+from aatmatch_fast.methods.softmatch import SoftMatch
 from aatmatch_fast.methods.supervised import Supervised
+from aatmatch_fast.methods.temporal_ensembling import TemporalEnsembling
+from aatmatch_fast.methods.uda import Uda
+from aatmatch_fast.methods.vat import Vat
 
 __all__ = [
     "METHODS",
@@ -24,6 +37,19 @@ __all__ = [
 
 METHODS: dict[str, type[Method]] = {
     "supervised": Supervised,
+    "pi": Pi,
+    "temporal-ensembling": TemporalEnsembling,
+    "pseudo-label": PseudoLabel,
+    "mean-teacher": MeanTeacher,
+    "vat": Vat,
+    "mixmatch": MixMatch,
+    "remixmatch": ReMixMatch,
+    "uda": Uda,
+    "comatch": CoMatch,
+    "fixmatch": FixMatch,
+    "flexmatch": FlexMatch,
+    "freematch": FreeMatch,
+    "softmatch": SoftMatch,
     "aatmatch": AatMatch,
 }
 _BUILT_IN = frozenset(METHODS)

@@ -2,13 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import Field
 from torch import Tensor, nn
 
+from aatmatch_fast import ramps
 from aatmatch_fast.augment.batch import Batch, View
 from aatmatch_fast.config.section import Section
+from aatmatch_fast.errors import InputError
 from aatmatch_fast.methods.context import Context
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Weight = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+
+EQUAL_BATCHES: Mapping[str, Any] = {"train.mu": 1}
+"""The `usual` of the methods that take as many unlabeled images as labeled ones."""
 
 
 class MethodSettings(Section):
@@ -16,6 +27,18 @@ class MethodSettings(Section):
 
     name: str = "aatmatch"
     """The training method."""
+
+
+class RampedSettings(MethodSettings):
+    """The settings of a method that brings its unlabeled loss in slowly."""
+
+    ramp_up: Share = 0.4
+    """The share of the run over which the unlabeled loss's weight rises to its full value."""
+    ramp: Literal["linear", "gaussian"] = "linear"
+    """The shape of the rise: x, or exp(−5(1 − x)²)."""
+
+    def ramp_at(self, progress: Tensor) -> Tensor:
+        return (ramps.linear if self.ramp == "linear" else ramps.gaussian)(progress, self.ramp_up)
 
 
 @dataclass(frozen=True)
@@ -67,6 +90,12 @@ class Method(nn.Module):
 
     def forward(self, batch: Batch, context: Context) -> Losses:
         raise NotImplementedError
+
+    def feature_width(self) -> int:
+        """The input width of a head on `Context.student_features`."""
+        if self.task.features is None:
+            raise InputError(f"{self.settings.name} needs a network whose last layer is an nn.Linear.")
+        return self.task.features
 
     def per_class(self) -> dict[str, Tensor]:
         """State worth showing for each class at the end of a run, such as its threshold."""

@@ -1,0 +1,30 @@
+"""Distribution alignment, which ReMixMatch introduced and CoMatch uses too."""
+
+import torch
+from torch import Tensor, nn
+
+from aatmatch_fast.methods.context import Context
+from aatmatch_fast.methods.targets import TINY, normalised
+
+
+class Alignment(nn.Module):
+    """Rescales predictions so that their average follows the classes' frequencies, `prior`."""
+
+    prior: Tensor
+    recent: Tensor
+    """The mean prediction of each of the last `window` batches."""
+
+    def __init__(self, prior: Tensor, window: int) -> None:
+        super().__init__()
+        self.register_buffer("prior", prior)
+        self.register_buffer("recent", torch.zeros(window, len(prior)))
+
+    def forward(self, probabilities: Tensor, context: Context) -> Tensor:
+        """Normalize(q · p(y) / p̃(y)). The window's sum stands for p̃, so its empty slots count for nothing."""
+        remember(self.recent, context.ranks.gather(probabilities).mean(0), context.step)
+        return normalised(probabilities * self.prior / self.recent.sum(0).clamp(min=TINY))
+
+
+def remember(ring: Tensor, entry: Tensor, step: Tensor) -> None:
+    """Write this step's entry over the ring's oldest."""
+    ring.index_copy_(0, (step % len(ring))[None], entry[None])
