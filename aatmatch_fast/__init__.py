@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from aatmatch_fast import ops as ops
     from aatmatch_fast import reference as reference
     from aatmatch_fast.config.config import Config as Config
+    from aatmatch_fast.estimator import AatMatchClassifier as AatMatchClassifier
     from aatmatch_fast.training.trainer import Trainer as Trainer
 
 # Each name is imported when it is first used, so that `aatmatch --help` does not wait for torch.
 _PACKAGES = ("data", "methods", "ops", "reference")
 _HOMES = {
+    "AatMatchClassifier": "estimator",
     "Config": "config.config",
     "Curriculum": "methods.curriculum",
     "InputError": "errors",
@@ -23,7 +25,9 @@ _HOMES = {
     "TrainingError": "errors",
     "check_replay": "training.replay_check",
     "evaluate": "inference.evaluation",
+    "export": "inference.export",
     "load_model": "inference.model_file",
+    "predict": "inference.predict",
     "resume": "training.runs",
     "train": "training.runs",
     "train_baseline": "training.runs",

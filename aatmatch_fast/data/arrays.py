@@ -150,8 +150,7 @@ def list_npz(path: Path) -> Listing[NDArray[Any]]:
                     return _read_member(stream, name)
 
             splits = {
-                split: (read(f"{prefix}images"), read(f"{prefix}labels"))
-                for split, prefix in _NPZ_PREFIXES.items()
+                split: (read(f"{prefix}images"), read(f"{prefix}labels")) for split, prefix in _NPZ_PREFIXES.items()
             }
     except Exception as error:  # zipfile, zlib and NumPy's header parser each have errors of their own.
         raise InputError(f"Cannot read {path}: {error}") from error

@@ -25,9 +25,7 @@ def find_copies(pool: ImageSet, held_out: dict[str, ImageSet]) -> tuple[NDArray[
     """Which pool images repeat a held-out or a labeled one, and the notes that say so."""
     digests = pool.images.digests
     unlabeled = pool.labels == UNLABELED
-    kinds = {
-        f"also in the {split} set": np.isin(digests, part.images.digests) for split, part in held_out.items()
-    }
+    kinds = {f"also in the {split} set": np.isin(digests, part.images.digests) for split, part in held_out.items()}
     kinds["also there with a label"] = unlabeled & np.isin(digests, digests[~unlabeled])
     copies = np.zeros(len(pool), bool)
     notes = []

@@ -59,9 +59,7 @@ def describe(dataset: Dataset, labeled: NDArray[np.int64]) -> list[str]:
     counts = dataset.train.take(labeled).class_counts(len(dataset.classes))
     per_class = [f"{name} ({count:,})" for name, count in zip(dataset.classes, counts, strict=True)]
     sizes = [f"{len(labeled):,} labeled", f"{len(dataset.train) - len(labeled):,} unlabeled"]
-    sizes += [
-        f"{len(part):,} {use}" for use, part in (("validation", dataset.val), ("test", dataset.test)) if part
-    ]
+    sizes += [f"{len(part):,} {use}" for use, part in (("validation", dataset.val), ("test", dataset.test)) if part]
     format = dataset.train.images.format
     form = f"{format.width} × {format.height} pixels, {counted(format.channels, 'channel')}"
     if format.window:

@@ -1,7 +1,7 @@
 """A folder of images, whose subfolders name the splits and the classes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,6 +55,20 @@ class Walk:
             *left_out(self.runs, "folder", "holding a run"),
             *left_out(self.others, "file", "without an image's extension"),
         ]
+
+
+def find_images(sources: Iterable[Path]) -> tuple[list[str], list[str]]:
+    """The files named and the images under the folders named, each once, and notes on what was left out."""
+    walk = Walk()
+    paths: dict[str, None] = {}
+    for source in sources:
+        if not source.exists():
+            raise InputError(f"{source} does not exist")
+        found = [str(source / path) for path in walk.images(source)] if source.is_dir() else [str(source)]
+        if not found:
+            raise InputError(f"There are no images in {source}")
+        paths.update(dict.fromkeys(found))
+    return list(paths), walk.notes()
 
 
 def list_folder(root: Path) -> Listing[Files]:

@@ -132,9 +132,7 @@ def _build(listing: Listing[Any], settings: DataSettings, largest_side: int) -> 
         notes += unreadable
         if split != "train":
             unlabeled = np.flatnonzero(usable & (labels[split] == UNLABELED))
-            notes += left_out(
-                [images.name(row) for row in unlabeled.tolist()], f"{split} image", "with no label"
-            )
+            notes += left_out([images.name(row) for row in unlabeled.tolist()], f"{split} image", "with no label")
             usable[unlabeled] = False
         if usable.any():
             rows[split] = np.flatnonzero(usable)
@@ -143,9 +141,7 @@ def _build(listing: Listing[Any], settings: DataSettings, largest_side: int) -> 
     return _with_every_class(dataset)
 
 
-def _open_arrays(
-    splits: dict[str, NDArray[Any]], settings: DataSettings, largest_side: int
-) -> dict[str, Images]:
+def _open_arrays(splits: dict[str, NDArray[Any]], settings: DataSettings, largest_side: int) -> dict[str, Images]:
     splits = {split: arrays.channels_last(images, settings.channel_axis) for split, images in splits.items()}
     pool = splits["train"]
     _check_range_applies(settings, deep=pool.dtype != np.uint8)
@@ -180,12 +176,8 @@ def _choose_format(shapes: Sequence[Sequence[int]], settings: DataSettings, larg
     if any(tuple(shape[:2]) != (height, width) for shape in shapes):
         height = width = round(math.sqrt(np.median([shape[0] * shape[1] for shape in shapes])))
     scale = min(1, largest_side / max(height, width))
-    height, width = (
-        settings.image_size or max(_SMALLEST_SIDE, round(side * scale)) for side in (height, width)
-    )
-    return ImageFormat(
-        height, width, settings.channels or max(shape[2] for shape in shapes), settings.pixel_range
-    )
+    height, width = (settings.image_size or max(_SMALLEST_SIDE, round(side * scale)) for side in (height, width))
+    return ImageFormat(height, width, settings.channels or max(shape[2] for shape in shapes), settings.pixel_range)
 
 
 def _fits(count: int, format: ImageFormat) -> bool:

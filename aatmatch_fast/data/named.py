@@ -34,9 +34,7 @@ def _digits() -> Listing[NDArray[Any]]:
     held_out = np.zeros(len(labels), bool)
     for digit in range(10):
         held_out[np.flatnonzero(labels == digit)[3::4]] = True
-    return list_arrays(
-        {"train": (images[~held_out], labels[~held_out]), "test": (images[held_out], labels[held_out])}
-    )
+    return list_arrays({"train": (images[~held_out], labels[~held_out]), "test": (images[held_out], labels[held_out])})
 
 
 def _published(name: str) -> Listing[NDArray[Any]]:

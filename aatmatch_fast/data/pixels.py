@@ -160,8 +160,7 @@ def _wide_colour(data: bytes, layout: str) -> NDArray[np.uint16]:
         image = _open(data)
         tiles: list[Any] = image.tile
         image.tile = [
-            tile._replace(args=layout if isinstance(tile.args, str) else (layout, *tile.args[1:]))
-            for tile in tiles
+            tile._replace(args=layout if isinstance(tile.args, str) else (layout, *tile.args[1:])) for tile in tiles
         ]
         ImageOps.exif_transpose(image, in_place=True)
         return np.asarray(image).astype(np.uint16)

@@ -22,9 +22,7 @@ def choose_labeled(dataset: Dataset, settings: DataSettings, seed: int) -> NDArr
     if settings.split is not None:
         labeled = _read_split(Path(settings.split).expanduser(), dataset)
         if settings.labels not in (None, len(labeled)):
-            raise InputError(
-                f"data.labels is {settings.labels}, but {settings.split} lists {len(labeled)} images"
-            )
+            raise InputError(f"data.labels is {settings.labels}, but {settings.split} lists {len(labeled)} images")
         return labeled
     if settings.labels is not None:
         return _draw(dataset, settings.labels, seed)
@@ -104,9 +102,7 @@ def _read_json(path: Path, dataset: Dataset) -> NDArray[Any]:
     if not isinstance(record, dict) or not {"format_version", "pool_digest", "labeled"} <= record.keys():
         raise InputError("it is neither a run's split.json nor a .npy file of indices")
     if record["format_version"] != FORMAT_VERSION:
-        raise InputError(
-            f"its format is {record['format_version']!r:.20}, and this release reads {FORMAT_VERSION}"
-        )
+        raise InputError(f"its format is {record['format_version']!r:.20}, and this release reads {FORMAT_VERSION}")
     if record["pool_digest"] != content_digest(dataset.train.images.digests):
         raise InputError("it was made for other training images")
     return np.array(record["labeled"])

@@ -47,6 +47,16 @@ def list_csv(path: Path) -> Listing[Files]:
     return Listing({split: DiskFiles(path.parent, names) for split, names in paths.items()}, dict(labels))
 
 
+def holds_labels(path: Path) -> bool:
+    """Whether the file starts as a labels CSV does."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as stream:
+            _header(_lines(stream))
+    except (OSError, InputError):
+        return False
+    return True
+
+
 def _lines(stream: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: stream.readline(_LONGEST_LINE), ""), 1):
         if len(line) == _LONGEST_LINE:

@@ -19,6 +19,7 @@ from aatmatch_fast.inference.evaluation import score
 from aatmatch_fast.inference.model_file import TrainedModel, load_model, save_model
 from aatmatch_fast.models.classifier import Classifier
 from aatmatch_fast.ranks import Ranks
+from aatmatch_fast.report import write_report
 from aatmatch_fast.training import defaults, generators, student, summary
 from aatmatch_fast.training.checkpoints import Checkpoint
 from aatmatch_fast.training.clock import steps_within
@@ -135,12 +136,13 @@ class Trainer:
     def _finish(self, folder: RunFolder | None, mask_rate: float | None, ms_per_step: float | None) -> Summary:
         if folder is not None:
             save_model(self.model, folder.model_file)
-        config, errors = self.config, {}
+        config, errors, scores = self.config, {}, None
         name, held_out = ("val", self.dataset.val) if self.dataset.test is None else ("test", self.dataset.test)
         if held_out is not None:
             student_error = score(self._as_model(self.step.student), held_out).error
             self.model = self._as_model(self.step.momentum_model)
-            errors = summary.errors(name, score(self.model, held_out), student_error)
+            scores = score(self.model, held_out)
+            errors = summary.errors(name, scores, student_error)
         result = Summary(
             **errors,
             method=config.method.name,
@@ -161,6 +163,10 @@ class Trainer:
         )
         if folder is not None:
             result.save(folder.summary_file)
+            try:
+                write_report(folder, result, self.step, self.model, self.pool, scores, self.dataset.notes)
+            except Exception as error:  # The run is whole without its report.
+                self._console.print(f"The model is saved, but report.html could not be written: {error!r}")
         return result
 
     def _as_model(self, source: Classifier) -> TrainedModel:

@@ -1,0 +1,23 @@
+"""`aatmatch export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def export(
+    run: Annotated[Path, Argument(help="A finished run's folder.")],
+    out: Annotated[Path, Option(help="FILE.onnx for ONNX, or FILE.pt2 for torch.export.")],
+) -> None:
+    """Write a run's model as one file that runs without this package."""
+    from aatmatch_fast.inference import export as inference
+    from aatmatch_fast.inference.model_file import load_model
+
+    model = load_model(run)
+    inference.export(model, out)
+    format = model.format
+    print(
+        f"Wrote {out}. It takes float32 pixels in [0, 1], shaped [batch, {format.channels}, {format.height}, "
+        f"{format.width}], and gives the probabilities of {len(model.classes)} classes."
+    )

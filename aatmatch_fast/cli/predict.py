@@ -1,0 +1,68 @@
+"""`aatmatch predict`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from aatmatch_fast.cli.flags import Device
+from aatmatch_fast.errors import InputError
+from aatmatch_fast.inference.output import check_writable, write_output
+
+
+def predict(
+    run: Annotated[Path, Argument(help="A finished run's folder.")],
+    images: Annotated[list[Path], Argument(help="Image files, or folders to search for them.")],
+    out: Annotated[Path | None, Option(help="The CSV file to write. By default the rows are printed.")] = None,
+    least_confident_first: Annotated[
+        bool, Option("--least-confident-first", help="Start with the images that are most worth labeling.")
+    ] = False,
+    device: Device = "auto",
+) -> None:
+    """Classify images, into the columns path, prediction and confidence."""
+    from aatmatch_fast.data.facts import visible
+    from aatmatch_fast.data.folders import find_images
+    from aatmatch_fast.data.listing import counted
+    from aatmatch_fast.data.progress import with_progress
+    from aatmatch_fast.hardware import find_device
+    from aatmatch_fast.inference import predict as inference
+    from aatmatch_fast.inference.model_file import load_model
+
+    if out is not None:
+        _check_destination(out)
+    paths, notes = find_images(images)
+    model = load_model(run)
+    model.classifier.to(find_device(device))
+    for note in notes:
+        print(visible(note), file=sys.stderr)
+    unreadable = 0
+
+    def reported(row: inference.Prediction) -> inference.Prediction:
+        nonlocal unreadable
+        if row.error:
+            unreadable += 1
+            print(visible(f"Cannot read {row.path}: {row.error}"), file=sys.stderr)
+        return row
+
+    rows = map(reported, with_progress(inference.predict(model, paths), len(paths), "Predicting"))
+    text = inference.csv_text(inference.least_confident_first(rows) if least_confident_first else rows)
+    if unreadable == len(paths):
+        raise InputError("No image could be read.")
+    if out is None:
+        print(*map(visible, text.removesuffix("\r\n").split("\r\n")), sep="\n")
+    else:
+        write_output(out, text)
+        print(f"Wrote {counted(len(paths), 'row')} to {out}")
+    if unreadable:
+        print(f"No prediction for {counted(unreadable, 'image')} that cannot be read.", file=sys.stderr)
+
+
+def _check_destination(out: Path) -> None:
+    from aatmatch_fast.data.table import holds_labels
+
+    check_writable(out)
+    if out.exists() and out.suffix.lower() != ".csv":
+        raise InputError(f"{out} exists and is not a .csv file. Choose another --out.")
+    if out.exists() and holds_labels(out):
+        raise InputError(f"{out} holds labels, which predictions must not replace. Choose another --out.")

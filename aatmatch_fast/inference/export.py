@@ -1,0 +1,73 @@
+"""A trained model as one file that runs without this package."""
+
+import copy
+import io
+import json
+import warnings
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from aatmatch_fast.errors import InputError, missing_extra
+from aatmatch_fast.inference.model_file import TrainedModel
+from aatmatch_fast.inference.output import check_writable, write_output
+
+_OPSET = 18
+
+
+class _Probabilities(nn.Module):
+    def __init__(self, classifier: nn.Module) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classifier(images).softmax(1)
+
+
+def export(model: TrainedModel, path: str | Path) -> None:
+    """Write an `.onnx` or a `.pt2` file.
+
+    It maps float32 pixels in [0, 1], shaped `[batch, channels, height, width]`, to each class's probability.
+    Its metadata holds `classes` and `image`, as JSON.
+    """
+    path = Path(path)
+    serialise = {".onnx": _onnx, ".pt2": _pt2}.get(path.suffix.lower())
+    if serialise is None:
+        raise InputError(f"{path} must end in .onnx or .pt2.")
+    if serialise is _onnx and not (find_spec("onnx") and find_spec("onnxscript")):
+        raise missing_extra("ONNX export", "onnx")
+    check_writable(path)
+
+    format = model.format
+    module = _Probabilities(copy.deepcopy(model.classifier)).cpu().eval().requires_grad_(False)
+    module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    example = torch.zeros(2, format.channels, format.height, format.width)
+    program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It names this machine's folders.
+    metadata = {"classes": json.dumps(model.classes), "image": json.dumps(asdict(format))}
+    write_output(path, serialise(program, metadata))
+
+
+def _pt2(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> bytes:
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files=metadata)
+    return content.getvalue()
+
+
+def _onnx(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> bytes:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        converted = torch.onnx.export(
+            program,
+            input_names=["images"],
+            output_names=["probabilities"],
+            dynamic_shapes=({0: "batch"},),
+            opset_version=_OPSET,
+            verbose=False,
+        )
+    assert converted is not None
+    converted.model.metadata_props.update(metadata)
+    return converted.model_proto.SerializeToString()
