@@ -24,6 +24,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "TrainingError": "errors",
     "check_replay": "training.replay_check",
+    "compare": "comparison.runner",
     "evaluate": "inference.evaluation",
     "export": "inference.export",
     "load_model": "inference.model_file",

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from aatmatch_fast.cli import evaluate, export, predict, train
+from aatmatch_fast.cli import compare, evaluate, export, predict, train
 from aatmatch_fast.errors import InputError, Interrupted, TrainingError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(train.train)
 app.command()(evaluate.evaluate)
+app.command()(compare.compare)
 app.command()(predict.predict)
 app.command()(export.export)
 

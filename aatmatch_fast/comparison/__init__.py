@@ -1,0 +1,1 @@
+"""Methods × settings × seeds on the same splits, gathered into a table and a plot."""

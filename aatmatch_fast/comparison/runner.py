@@ -1,0 +1,85 @@
+"""`aatmatch compare`, from Python."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from aatmatch_fast.comparison.grid import grid
+from aatmatch_fast.comparison.plot import plot
+from aatmatch_fast.comparison.results import Comparison, spelled
+from aatmatch_fast.comparison.trial import Trial, plan_trials
+from aatmatch_fast.config.config import Config
+from aatmatch_fast.config.layers import IN_MEMORY
+from aatmatch_fast.config.options import given_settings
+from aatmatch_fast.data.facts import visible
+from aatmatch_fast.data.image_set import Dataset
+from aatmatch_fast.errors import InputError
+from aatmatch_fast.storage import write_atomically
+
+
+def compare(
+    data: str | Path | Dataset | None = None,
+    *,
+    out: str | Path,
+    methods: Sequence[str] | None = None,
+    seeds: int = 3,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    shard: tuple[int, int] = (0, 1),
+    recipe: str | None = None,
+    file: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+    **flags: Any,
+) -> Comparison:
+    """Train each method with each combination of the values in `vary`, on `seeds` seeds from `seed` up.
+
+    `methods` defaults to the settings' own method beside `supervised`. `shard=(i, n)` trains every n-th run,
+    from the i-th. The other keywords are `Config`'s. The result, like the table and plot written to `out`,
+    covers every run, whichever process trained it. A run that fails is reported as failed, and does not raise.
+    """
+    index, shards = shard
+    if not (shards >= 1 and 0 <= index <= shards):
+        raise InputError(f"There is no shard {index} of {shards}.")
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError("A comparison does not run under torchrun. Give each GPU a --shard of it.")
+    dataset = data if isinstance(data, Dataset) else None
+    given = given_settings({"data": IN_MEMORY if dataset else data, **flags}, settings or {})
+    if methods is None:
+        methods = list(dict.fromkeys(["supervised", Config(recipe=recipe, file=file, settings=given).method.name]))
+    elif "method.name" in given:
+        raise InputError("Give --methods or --method, not both.")
+
+    out = Path(out)
+    trials = plan_trials(grid(methods, seeds, vary or {}, given, recipe, file), out / "runs", dataset)
+    try:
+        (out / "runs").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
+
+    own = trials[index % shards :: shards]
+    for number, trial in enumerate(own, 1):
+        if trial.result().status != "finished":
+            if not quiet:
+                print(f"Run {number} of {len(own)}: {_title(trial)}", file=sys.stderr)
+            trial.run(quiet)
+    return _publish(trials, out)
+
+
+def _title(trial: Trial) -> str:
+    config, varied = trial.cell.config, trial.cell.varied
+    values = (f"{key} = {spelled(value)}" for key, value in varied.items())
+    return visible(", ".join([config.method.name, *values, f"seed {config.train.seed}"]))
+
+
+def _publish(trials: list[Trial], out: Path) -> Comparison:
+    """The runs are read under the lock, so the last shard to write has seen what every other one finished."""
+    with FileLock(out / ".lock"):
+        comparison = Comparison([trial.result() for trial in trials])
+        write_atomically(out / "results.csv", comparison.to_csv())
+        write_atomically(out / "results.md", comparison.to_markdown())
+        write_atomically(out / "results.png", plot(comparison))
+    return comparison
