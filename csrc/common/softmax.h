@@ -47,26 +47,31 @@ AATMATCH_HD float exp_nonpositive(float x) {
 struct VectorTeam {
   static constexpr int kLanes = 16;
 
-  // Combines map(logit, class) over the row. The row is padded with -inf, which `map` must make harmless.
+  const void* start;  // Of the whole array. A row's last vector may reach back into earlier rows.
+
+  // Combines map(logit, class) over the row.
   template <class T, class Value, class Map, class Combine>
   Value fold(const T* row, int classes, Value identity, Map map, Combine combine) const {
     Value partial[kLanes];
     for (Value& value : partial) value = identity;
-    const auto add = [&](const T* logits, int first) {
+    int done = 0;
+    for (; done + kLanes <= classes; done += kLanes) {
 #pragma omp simd
       for (int lane = 0; lane < kLanes; ++lane) {
-        partial[lane] = combine(partial[lane], map(widen(logits[lane]), first + lane));
+        partial[lane] = combine(partial[lane], map(widen(row[done + lane]), done + lane));
       }
-    };
-    int first = 0;
-    for (; first + kLanes <= classes; first += kLanes) add(row + first, first);
-    if (first < classes) {
-      T padded[kLanes];
-      for (T& logit : padded) logit = narrow<T>(-INFINITY);
+    }
+    if (done < classes) {  // One more vector, which ends where the row does.
+      const int first = classes - kLanes;
+      const bool inside = row - static_cast<const T*>(start) + first >= 0;
+      T padded[kLanes] = {};
+      if (!inside) std::copy_n(row, classes, padded - first);
+      const T* logits = inside ? row + first : padded;
+#pragma omp simd
       for (int lane = 0; lane < kLanes; ++lane) {
-        if (first + lane < classes) padded[lane] = row[first + lane];
+        const Value value = map(widen(logits[lane]), first + lane);
+        partial[lane] = combine(partial[lane], first + lane >= done ? value : identity);
       }
-      add(padded, first);
     }
     return halve<kLanes / 2>(partial, combine);
   }
@@ -85,9 +90,11 @@ struct VectorTeam {
   }
 };
 
+// It passes over a NaN, which shows in the sum below.
 template <class Team, class T>
 AATMATCH_HD Wide<T> largest_logit(Team team, const T* row, int classes) {
-  return team.fold(row, classes, Wide<T>(-INFINITY), [](Wide<T> logit, int) { return logit; }, Max{});
+  const auto larger = [](Wide<T> a, Wide<T> b) { return a < b ? b : a; };
+  return team.fold(row, classes, Wide<T>(-INFINITY), [](Wide<T> logit, int) { return logit; }, larger);
 }
 
 // The sum of exp(logit - peak) over every class but `skipped`, which may be -1.

@@ -149,7 +149,7 @@ inline Tensor empty(Sizes shape, ScalarType dtype, const Tensor& like,
 }
 
 template <class Unit, class... Pointers>
-bool aligned_for(const Pointers*... pointers) {
+AATMATCH_HD bool aligned_for(const Pointers*... pointers) {
   return ((reinterpret_cast<uintptr_t>(pointers) % alignof(Unit) == 0) && ...);
 }
 

@@ -20,7 +20,7 @@ struct Cpu {
     }
     std::vector<Real> shares(p.logits.rows);
     parallel_for(p.logits.rows, grain_for(p.logits.classes), [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) p.saved[row] = scan_row(VectorTeam{}, p, row);
+      for (int64_t row = begin; row < end; ++row) p.saved[row] = scan_row(VectorTeam{p.logits.data}, p, row);
       for (int64_t row = begin; row < end; ++row)
         shares[row] = weigh_row(p, row, p.saved[row], max_confidence);
     });

@@ -18,7 +18,7 @@ struct Cpu {
     }
     std::vector<int> predicted(rows);
     parallel_for(rows, grain_for(p.logits.classes), [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) predicted[row] = predict(VectorTeam{}, p, row);
+      for (int64_t row = begin; row < end; ++row) predicted[row] = predict(VectorTeam{p.logits.data}, p, row);
     });
     for (int64_t row = 0; row < rows; ++row) {
       int64_t& entry = p.table[p.index[row]];
