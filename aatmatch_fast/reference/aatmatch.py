@@ -44,7 +44,9 @@ class AatMatchReference:
         ]
         self.optimizer = torch.optim.SGD(groups, self.lr, momentum=0.9, nesterov=True)
 
-    def step(self, x_weak: Tensor, y: Tensor, u_weak: Tensor, u_strong: Tensor, index: Tensor) -> dict[str, Tensor]:
+    def step(
+        self, x_weak: Tensor, y: Tensor, u_weak: Tensor, u_strong: Tensor, index: Tensor
+    ) -> dict[str, Tensor]:
         """Train on one batch, whose unlabeled rows are the pool's at `index`. Returns the loss terms."""
         terms = self.losses(x_weak, y, u_weak, u_strong, index)
         self.optimizer.zero_grad()
@@ -52,7 +54,9 @@ class AatMatchReference:
         self.update()
         return {name: term.detach() for name, term in terms.items()}
 
-    def losses(self, x_weak: Tensor, y: Tensor, u_weak: Tensor, u_strong: Tensor, index: Tensor) -> dict[str, Tensor]:
+    def losses(
+        self, x_weak: Tensor, y: Tensor, u_weak: Tensor, u_strong: Tensor, index: Tensor
+    ) -> dict[str, Tensor]:
         labeled, unlabeled = len(x_weak), len(u_weak)
 
         # Eq. 2, 3: count the momentum model's confident predictions, and scale each class by its count.
@@ -87,7 +91,9 @@ class AatMatchReference:
 
     def untracked(self, images: Tensor) -> Tensor:
         """The student in training mode, with its running statistics going to copies that are thrown away."""
-        return functional_call(self.student, {name: b.clone() for name, b in self.student.named_buffers()}, images)
+        return functional_call(
+            self.student, {name: b.clone() for name, b in self.student.named_buffers()}, images
+        )
 
     @torch.no_grad()
     def update(self) -> None:

@@ -1,0 +1,122 @@
+"""The optimiser and the momentum model (Eq. 1), in one kernel."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from aatmatch_fast.config.optimizer import OptimizerSettings
+from aatmatch_fast.ops.fused_update import fused_update
+from aatmatch_fast.ranks import Ranks
+from aatmatch_fast.training.flat_buffer import FlatBuffer
+from aatmatch_fast.training.update import averaged_pairs, decays, trainable
+
+
+class FusedUpdate:
+    """The fast backend's `Update`. It never waits for the host, so it can be captured."""
+
+    def __init__(
+        self,
+        student: nn.Module,
+        momentum_model: nn.Module,
+        heads: nn.Module,
+        settings: OptimizerSettings,
+        ranks: Ranks,
+    ) -> None:
+        named = trainable(student, heads)
+        pairs = averaged_pairs(student, momentum_model)
+        self._parameters: list[Tensor] = list(named.values())
+        self._twins = dict(pairs)
+        for tensor in (*self._parameters, *self._twins, *self._twins.values()):
+            _close_gaps(tensor)
+        self._names = list(named)
+        self._state = {parameter: _initial_state(parameter, settings) for parameter in self._parameters}
+        self._settings = settings
+        self._rule: str = settings.name
+        if settings.name == "sgd" and settings.momentum > 0:
+            self._rule = "nesterov" if settings.nesterov else "momentum"
+        buffers = [own for own, _ in pairs if own.is_floating_point() and not isinstance(own, nn.Parameter)]
+        self._exchange = _Exchange(self._parameters, buffers, ranks) if ranks.count > 1 else None
+
+    @torch.no_grad()
+    def __call__(self, gradients: Sequence[Tensor | None], lr: Tensor, momentum: Tensor) -> None:
+        if self._exchange:
+            gradients = self._exchange(gradients)
+        given = {p: g for p, g in zip(self._parameters, gradients, strict=True) if g is not None}
+        # The op takes the tensors with a gradient first, and those with an average last.
+        optimised = sorted(given, key=lambda parameter: parameter in self._twins)
+        tensors = optimised + [own for own in self._twins if own not in given]
+        averages = [self._twins[own] for own in tensors if own in self._twins]
+        used = torch.stack([self._exchange.used[p] for p in optimised]) if self._exchange else None
+
+        if self._settings.name != "sgd" and optimised:
+            steps = [self._state[parameter]["step"] for parameter in optimised]
+            if used is None:
+                torch._foreach_add_(steps, 1)
+            else:
+                torch._foreach_add_(steps, (used > 0).double().unbind())
+        fused_update(
+            tensors,
+            [given[parameter] for parameter in optimised],
+            [slot for parameter in optimised for slot in self._state[parameter].values()],
+            averages,
+            lr,
+            momentum,
+            rule=self._rule,
+            weight_decays=[self._settings.weight_decay * decays(parameter) for parameter in optimised],
+            betas=(self._settings.momentum, self._settings.beta2),
+            eps=self._settings.eps,
+            used=used,
+        )
+        torch.autograd.graph.increment_version(optimised + averages)
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{slot}.{name}": tensor
+            for name, slots in zip(self._names, self._state.values(), strict=True)
+            for slot, tensor in slots.items()
+        }
+
+
+class _Exchange:
+    """Averages the gradients and the float buffers over the ranks, with one all-reduce.
+
+    A rank that has no gradient for a parameter sends zeros. Afterwards `used[parameter]` is above 0 if any rank
+    had one, so all of them make the same update.
+    """
+
+    def __init__(self, parameters: list[Tensor], buffers: list[Tensor], ranks: Ranks) -> None:
+        self._buffers, self._ranks = buffers, ranks
+        self._flat = FlatBuffer([*parameters, *buffers, parameters[0].new_empty(len(parameters))])
+        *views, self._flags = self._flat.views
+        self._gradients, self._statistics = views[: len(parameters)], views[len(parameters) :]
+        self.used = dict(zip(parameters, self._flags.unbind(), strict=True))
+
+    def __call__(self, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+        self._flags.fill_(1)
+        places, values = list(self._statistics), list(self._buffers)
+        for place, flag, gradient in zip(self._gradients, self.used.values(), gradients, strict=True):
+            if gradient is None:
+                torch._foreach_zero_([place, flag])
+            else:
+                places.append(place)
+                values.append(gradient)
+        if places:
+            torch._foreach_copy_(places, values)
+        self._ranks.average_(self._flat.data)
+        if self._buffers:
+            torch._foreach_copy_(self._buffers, self._statistics)
+        return self._gradients
+
+
+def _initial_state(parameter: Tensor, settings: OptimizerSettings) -> dict[str, Tensor]:
+    if settings.name == "sgd":
+        return {"momentum_buffer": torch.zeros_like(parameter)}
+    moments = {slot: torch.zeros_like(parameter) for slot in ("exp_avg", "exp_avg_sq")}
+    return moments | {"step": parameter.new_zeros((), dtype=torch.float64)}
+
+
+def _close_gaps(tensor: Tensor) -> None:
+    """Give a slice or an expanded view memory of its own, since the kernel walks memory and not indices."""
+    if torch.empty_like(tensor).stride() != tensor.stride():
+        tensor.data = tensor.detach().clone()
