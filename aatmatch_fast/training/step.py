@@ -16,6 +16,7 @@ from aatmatch_fast.errors import InputError
 from aatmatch_fast.methods import Context, Task
 from aatmatch_fast.models.classifier import Classifier
 from aatmatch_fast.ranks import Ranks
+from aatmatch_fast.training.fused_update import FusedUpdate
 from aatmatch_fast.training.meter import Meter
 from aatmatch_fast.training.schedule import learning_rate, model_momentum
 from aatmatch_fast.training.update import PlainUpdate, Update, trainable
@@ -56,7 +57,7 @@ class Step:
         self._parameters = list(trainable(self.student, self.method).values())
         if not self._parameters:
             raise InputError("The network has no parameter to train: all of them are frozen.")
-        update = PlainUpdate
+        update = FusedUpdate if self._fast else PlainUpdate
         self.update: Update = update(self.student, self.momentum_model, self.method, config.optimizer, ranks)
         self.meter = Meter(device, ranks)
         self.number = torch.zeros((), device=device, dtype=torch.int64)
