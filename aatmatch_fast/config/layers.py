@@ -6,7 +6,6 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from aatmatch_fast.config.model import TIMM_PREFIX
 from aatmatch_fast.errors import InputError, unknown
 from aatmatch_fast.storage import check_version
 
@@ -16,6 +15,7 @@ Layer = dict[str, Any]
 FORMAT = 1
 LARGEST_FILE = 1 << 20
 NAMED_SETS = ("digits", "cifar10", "cifar100", "svhn")
+TIMM_PREFIX = "timm/"
 IN_MEMORY = "<python>"
 """What a run's config has for its source when the data was passed from Python."""
 RECIPES = resources.files("aatmatch_fast") / "recipes"

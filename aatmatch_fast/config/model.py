@@ -6,7 +6,6 @@ from pydantic import Field
 
 from aatmatch_fast.config.section import Section
 
-TIMM_PREFIX = "timm/"
 CUSTOM = "custom"
 
 

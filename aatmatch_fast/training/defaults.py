@@ -6,8 +6,8 @@ import torch
 
 from aatmatch_fast import data
 from aatmatch_fast.config.config import Config
-from aatmatch_fast.config.layers import IN_MEMORY
-from aatmatch_fast.config.model import CUSTOM, TIMM_PREFIX
+from aatmatch_fast.config.layers import IN_MEMORY, TIMM_PREFIX
+from aatmatch_fast.config.model import CUSTOM
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.hardware import has_bfloat16
 from aatmatch_fast.models.pretrained import published_settings
