@@ -10,11 +10,11 @@ from aatmatch_fast.config.section import Section
 class DataSettings(Section):
     source: str = "digits"
     """`digits`, `cifar10`, `cifar100`, `svhn`, or the path of a folder, CSV, npz or Parquet folder."""
-    labels: int | None = Field(None, ge=2)
+    labels: int | None = Field(default=None, ge=2)
     """Keep this many labels in all and hide the rest. Unset, every label is used."""
     split: str | None = None
     """A file that lists the labeled images: a run's `split.json`, or a `.npy` of indices."""
-    image_size: int | None = Field(None, ge=8, le=1024)
+    image_size: int | None = Field(default=None, ge=8, le=1024)
     """The side that images are resized to. Unset, it follows from the data."""
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour. Unset, it follows from the data."""

@@ -106,6 +106,11 @@ def choose_window(images: NDArray[Any]) -> pixels.Window | None:
 def prepare_array(images: NDArray[Any], format: ImageFormat, noun: str = "image") -> ArrayImages:
     """Channels-last `images` in the given format."""
     prepared = images
+    if images.dtype == np.uint8 and format.window and format.window[1] < 255:
+        raise InputError(
+            f"The training images had {format.window[1]:g} as white, and uint8 means 255. "
+            "Give these images the training images' type and scale."
+        )
     if images.dtype != np.uint8:
         window = _window_for(images, format.window)
         prepared = np.concatenate([pixels.to_bytes(chunk, window) for chunk in _chunks(images)])

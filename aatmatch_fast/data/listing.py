@@ -1,8 +1,10 @@
 """What a source says that it holds, before any image is decoded."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from numpy.typing import NDArray
@@ -33,6 +35,11 @@ class Listing(Generic[Content]):
 def role_of(name: str) -> str | None:
     """Which of `train`, `unlabeled`, `val` and `test` a folder's or a split's name stands for."""
     return _ROLES.get(name.strip().casefold())
+
+
+def shard_role(path: Path) -> str | None:
+    """The role of a file named like `train-00000-of-00004.parquet`."""
+    return role_of(re.split(r"[-_.]", path.name)[0])
 
 
 def class_name(text: str) -> str:

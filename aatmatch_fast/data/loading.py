@@ -15,9 +15,9 @@ from aatmatch_fast.data import arrays
 from aatmatch_fast.data.classes import find_classes, lookalike_notes, number_labels
 from aatmatch_fast.data.copies import find_copies, two_labels
 from aatmatch_fast.data.files import DiskFiles, FileImages, Files, sample_shapes
-from aatmatch_fast.data.folders import list_folder
+from aatmatch_fast.data.folders import Walk, list_folder
 from aatmatch_fast.data.image_set import UNLABELED, Dataset, ImageFormat, Images, ImageSet
-from aatmatch_fast.data.listing import Listing, left_out, some
+from aatmatch_fast.data.listing import Listing, left_out, shard_role, some
 from aatmatch_fast.data.named import NAMES, list_named
 from aatmatch_fast.data.pixels import window_around
 from aatmatch_fast.data.table import list_csv
@@ -108,7 +108,9 @@ def _list(source: str) -> Listing[Any]:
     if not path.exists():
         raise InputError(f"{source} does not exist, and is not one of {', '.join(NAMES)}")
     if path.is_dir():
-        if shards := sorted([*path.glob("[!.]*.parquet"), *path.glob("data/[!.]*.parquet")]):
+        shards = sorted([*path.glob("[!.]*.parquet"), *path.glob("data/[!.]*.parquet")])
+        # A table that lies among folders of photos, such as metadata.parquet, is only a stray file.
+        if shards and (any(map(shard_role, shards)) or not any(Walk().images(path))):
             from aatmatch_fast.data.parquet import list_parquet
 
             return list_parquet(shards)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import tempfile
 import weakref
 from array import array
@@ -15,7 +14,7 @@ import pyarrow.parquet as pq
 from aatmatch_fast.data.files import Files
 from aatmatch_fast.data.image_set import UNLABELED
 from aatmatch_fast.data.limits import MAX_ROWS
-from aatmatch_fast.data.listing import Listing, class_name, left_out, role_of, some
+from aatmatch_fast.data.listing import Listing, class_name, left_out, shard_role, some
 from aatmatch_fast.errors import InputError
 
 _ROWS_PER_BATCH = 128
@@ -52,7 +51,7 @@ def list_parquet(paths: list[Path]) -> Listing[Files]:
     class_order: list[str] = []
     others = []
     for path in paths:
-        role = role_of(re.split(r"[-_.]", path.name)[0])
+        role = shard_role(path)
         if role is None:
             others.append(path.name)
             continue

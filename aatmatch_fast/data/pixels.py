@@ -63,10 +63,10 @@ def decode(data: bytes, format: ImageFormat) -> Picture:
     if layout.endswith(_WIDE_CHANNELS) and image.mode in ("RGB", "RGBA"):
         return _deep_picture(_wide_colour(data, layout), image.info.get("transparency"))
     image.draft(None, (_OVERSAMPLING * max(format.height, format.width),) * 2)
+    image.load()
     turned = _orientation(image) != 1
     if turned:
         ImageOps.exif_transpose(image, in_place=True)
-    image.load()
     if image.mode.startswith(("I", "F")):
         return _deep_picture(np.asarray(image)[..., None], image.info.get("transparency"))
 
@@ -138,7 +138,8 @@ def _open(data: bytes) -> ImageFile.ImageFile:
 def _orientation(image: Image.Image) -> int:
     if image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info:
         return 1  # Building an empty table of tags is a good part of the time that a thumbnail takes.
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
+    # A PNG's own `getexif` would decode its pixels.
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
 
 
 def _is_grey(image: Image.Image) -> bool:
@@ -153,7 +154,7 @@ def _layout(image: ImageFile.ImageFile) -> str:
     return arguments if isinstance(arguments, str) else arguments[0]
 
 
-def _wide_colour(data: bytes, layout: str) -> NDArray[np.uint16]:
+def _wide_colour(data: bytes, layout: str) -> NDArray[Any]:
     """All 16 bits. Pillow keeps the high byte, or the low one if it is told the other byte order."""
 
     def read_as(layout: str) -> NDArray[np.uint16]:

@@ -43,7 +43,7 @@ def export(model: TrainedModel, path: str | Path) -> None:
 
     format = model.format
     module = _Probabilities(copy.deepcopy(model.classifier)).cpu().eval().requires_grad_(False)
-    module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    module.to(memory_format=torch.contiguous_format)
     example = torch.zeros(2, format.channels, format.height, format.width)
     program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     for node in program.graph.nodes:

@@ -61,6 +61,7 @@ def test_an_unclear_channel_axis_is_refused_until_it_is_set():
         ((IMAGES, np.eye(4)), "one label for each image"),
         ((IMAGES, LABELS / 2), "whole numbers"),
         ((IMAGES, [0, 1, -2, 1]), "negative"),
+        ((IMAGES // 16 * 1.0, LABELS, IMAGES // 16, LABELS), "15 as white, and uint8 means 255"),
         ((IMAGES, LABELS, IMAGES), "test_images and test_labels"),
         ((IMAGES, LABELS, IMAGES, [7, 7, 7, 8]), "no training labels: 8"),
     ],

@@ -32,7 +32,7 @@ def test_strays_are_counted_and_none_becomes_a_class(tmp_path):
         "run/views.png",
         "logo.png",
     ]
-    others = ["cat/.DS_Store", "cat/._1.png", "dog/Thumbs.db", "dog/notes.txt", "run/config.toml"]
+    others = ["cat/.DS_Store", "cat/._1.png", "dog/Thumbs.db", "dog/notes.txt", "run/config.toml", "facts.parquet"]
     dataset = load(write(write(tmp_path, images), dict.fromkeys(others, b"x")))
     assert labels_by_name(dataset) == {"cat/1.png": "cat", "dog/1.png": "dog"}
     notes = "\n".join(dataset.notes)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from aatmatch_fast import Config, Trainer, data, evaluate, load_model, predict, train
+from aatmatch_fast import Config, Trainer, data, evaluate, load_model, methods, predict, train
 from aatmatch_fast.report import page
 from aatmatch_fast.report.curves import curves
 from tests.data.samples import noise, write
@@ -90,6 +90,12 @@ def test_no_test_set_and_no_unlabeled_images(tmp_path):
     small_run(tmp_path, 2, tested=False, method="supervised")
     assert Page(tmp_path).texts("h2") == ["Training", "Classes", "What the network saw"]
     assert "no error rate to give" in "".join(Page(tmp_path).texts("p"))
+
+
+@pytest.mark.parametrize("method", sorted(methods.METHODS))
+def test_every_method_shows_its_views(tmp_path, method):
+    small_run(tmp_path, 4, tested=True, method=method)
+    assert any("view" in name for name in Page(tmp_path).pictures())
 
 
 def test_many_classes_list_their_confusions(tmp_path):
