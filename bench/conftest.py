@@ -1,0 +1,130 @@
+"""The fixtures of the benchmarks, and their table of ratios.
+
+`--device` chooses the device, and `--results` the JSON file, which is written again after each benchmark:
+
+    {"device": ..., "torch": ..., "threads": ...,
+     "benchmarks": {NAME: {"rivals": {RIVAL: {"ms": ..., "spread": ...}, ...}, FACT: ..., ...}, ...}}
+
+pytest-benchmark's own table, and what it saves and compares, are of each benchmark's first rival.
+"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from aatmatch_fast import hardware
+from bench.timing import Race
+
+RESULTS = pytest.StashKey[dict]()
+
+
+class FirstRivalsClock:
+    """pytest-benchmark's timer. A whole round moves it on by one call of the first rival."""
+
+    now = 0.0
+
+    @classmethod
+    def read(cls):
+        return cls.now
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.addoption("--results", type=Path, default=Path("build/bench.json"), help="where the figures go")
+
+
+def pytest_generate_tests(metafunc):
+    """A benchmark that takes `graph` runs with direct calls and, on a GPU, also as a replayed graph."""
+    if "graph" in metafunc.fixturenames:
+        on_gpu = hardware.find_device(metafunc.config.getoption("--device")).type == "cuda"
+        metafunc.parametrize("graph", [False, True][: 1 + on_gpu], ids=lambda g: "graph" if g else "direct")
+
+
+def pytest_itemcollected(item):
+    if "race" in item.fixturenames:
+        item.add_marker(pytest.mark.benchmark(timer=FirstRivalsClock.read, group=item.path.stem))
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    device = hardware.find_device(request.config.getoption("--device"))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+@pytest.fixture
+def compiled():
+    """`torch.compile` for exactly the shapes that it is called with."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    return lambda function: torch.compile(function, dynamic=False, fullgraph=True)
+
+
+@pytest.fixture
+def record(request, device):
+    """`record(fact=value, ...)` adds figures to this benchmark's results."""
+
+    def record(**facts):
+        results = request.config.stash.setdefault(RESULTS, {})
+        results.setdefault(request.node.name.removeprefix("test_"), {}).update(facts)
+        machine = {
+            "device": hardware.device_name(device),
+            "torch": torch.__version__,
+            "threads": torch.get_num_threads(),
+        }
+        path = request.config.getoption("--results")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(machine | {"benchmarks": results}, indent=1) + "\n")
+
+    return record
+
+
+@pytest.fixture
+def race(benchmark, record, device):
+    """`race({"fast": f, "eager": g, ...})` checks the rivals, times them in turns and returns their `Timing`s.
+
+    Each rival is called once, and `check(the first's result, its result)` must pass. Those named in `yardsticks`
+    do other work, such as a plain copy, and are only timed. Other options go to `Race`.
+    """
+
+    def race(rivals, *, check=torch.testing.assert_close, yardsticks=(), rounds=11, **options):
+        first, *others = (rival for name, rival in rivals.items() if name not in yardsticks)
+        result = first()
+        for rival in others:
+            check(result, rival())
+        contest = Race(rivals, device, **options)
+
+        def one_round():
+            contest.round()
+            FirstRivalsClock.now += next(iter(contest.seconds.values()))[-1]
+
+        benchmark.pedantic(one_round, rounds=rounds)
+        if benchmark.disabled:  # Then it has run one round, which has no spread.
+            one_round()
+        timings = contest.timings()
+        benchmark.extra_info["rivals"] = {name: asdict(timing) for name, timing in timings.items()}
+        record(**benchmark.extra_info)
+        return timings
+
+    return race
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    if RESULTS not in config.stash:
+        return
+    terminalreporter.section("median ± interquartile range, and the ratio to the first rival")
+    for name, facts in config.stash[RESULTS].items():
+        terminalreporter.line(name, bold=True)
+        rivals = facts.get("rivals", {})
+        for rival, timing in rivals.items():
+            ratio = timing["ms"] / next(iter(rivals.values()))["ms"]
+            terminalreporter.line(f"  {rival:<16}{timing['ms']:12.4f} ms ±{timing['spread']:4.0%}{ratio:9.2f}×")
+        for fact, value in facts.items():
+            if fact != "rivals":
+                terminalreporter.line(f"  {fact}: {value}")
+    terminalreporter.line(f"Saved in {config.getoption('--results')}")
