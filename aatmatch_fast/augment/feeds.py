@@ -1,5 +1,7 @@
 """Chooses the feed for a run."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -9,7 +11,8 @@ from aatmatch_fast.augment.memory import free_bytes
 from aatmatch_fast.augment.native import ResidentFeed, StreamedFeed
 from aatmatch_fast.augment.plan import Plan
 from aatmatch_fast.config.augment import AugmentSettings
-from aatmatch_fast.data.image_set import UNLABELED, ImageSet
+from aatmatch_fast.data.image_set import UNLABELED, Images, ImageSet
+from aatmatch_fast.errors import InputError
 
 _RESIDENT_SHARE = 0.25  # Of the free memory. The rest is for the network, whose needs are not yet known.
 
@@ -32,13 +35,25 @@ def open_feed(
     if not layout.unlabeled_views:  # Then no other image need be decoded.
         pool = pool.take(np.flatnonzero(pool.labels != UNLABELED))
     cursor = Cursor(Plan(pool, layout, settings, seed=seed, rank=rank, ranks=ranks), device)
-    if settings.storage == "memory" or (settings.storage == "auto" and _fits(pool, device, ranks)):
+    if settings.pipeline == "dali":
+        return _open_dali(pool.images, cursor, channels_last)
+    if settings.storage == "memory" or (settings.storage == "auto" and _fits(pool, cursor, ranks)):
         return ResidentFeed(pool.images, cursor, channels_last)
     return StreamedFeed(pool.images, cursor, channels_last, settings.scratch_folder)
 
 
-def _fits(pool: ImageSet, device: torch.device, ranks: int) -> bool:
-    format = pool.images.format
-    copies = ranks if device.type == "cpu" else 1
-    needed = copies * len(pool) * format.height * format.width * format.channels
-    return needed <= _RESIDENT_SHARE * free_bytes(device)
+def _open_dali(images: Images, cursor: Cursor, channels_last: bool) -> Feed:
+    try:
+        from aatmatch_fast.augment.dali import DaliFeed
+    except ModuleNotFoundError as error:
+        raise InputError(
+            'The dali pipeline needs NVIDIA DALI. Run `pip install ".[dali]"` in the checkout, '
+            "or use --pipeline native."
+        ) from error
+    return DaliFeed(images, cursor, channels_last)
+
+
+def _fits(pool: ImageSet, cursor: Cursor, ranks: int) -> bool:
+    copies = ranks if cursor.device.type == "cpu" else 1
+    needed = copies * len(pool) * math.prod(cursor.plan.image_shape)
+    return needed <= _RESIDENT_SHARE * free_bytes(cursor.device)

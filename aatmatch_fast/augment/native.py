@@ -1,8 +1,6 @@
 """The two feeds of the native kernel. They give the same bits."""
 
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +11,12 @@ from torch import Tensor
 from aatmatch_fast.augment.batch import Batch
 from aatmatch_fast.augment.cursor import Cursor
 from aatmatch_fast.augment.pixel_file import PixelFile
+from aatmatch_fast.augment.prefetch import Prefetcher
 from aatmatch_fast.data.image_set import Images
 from aatmatch_fast.data.progress import with_progress
 from aatmatch_fast.ops.views import as_words, make_views
 
 _BYTES_PER_BLOCK = 8 << 20
-_STEPS_AHEAD = 2
 
 
 class ResidentFeed:
@@ -28,8 +26,8 @@ class ResidentFeed:
         self._cursor = cursor
         self._channels_last = channels_last
         self._operations = as_words(cursor.plan.operations).to(cursor.device)
-        self._pixels = torch.empty(len(images), *_shape(images), dtype=torch.uint8, device=cursor.device)
-        for first, block in _decode(images):
+        self._pixels = torch.empty(len(images), *cursor.plan.image_shape, dtype=torch.uint8, device=cursor.device)
+        for first, block in _decode(images, self._pixels[0].numel()):
             self._pixels[first : first + len(block)] = torch.from_numpy(block)
 
     def prepare(self, step: int) -> None:
@@ -44,10 +42,7 @@ class ResidentFeed:
 
 
 class StreamedFeed:
-    """Keeps the images in a file, and has a thread read those of the next steps.
-
-    That thread makes no CUDA call, since one would break a graph capture in progress.
-    """
+    """Keeps the images in a file, and reads those of the coming steps ahead."""
 
     def __init__(self, images: Images, cursor: Cursor, channels_last: bool, folder: str) -> None:
         self._cursor = cursor
@@ -55,30 +50,15 @@ class StreamedFeed:
         self._operations = as_words(cursor.plan.operations).to(cursor.device)
         self._first_views, sources = cursor.plan.shared_images()
         self._sources = torch.from_numpy(sources).to(cursor.device, torch.int32)
-        shape = (len(self._first_views), *_shape(images))
+        shape = (len(self._first_views), *cursor.plan.image_shape)
         self._pixels = torch.zeros(shape, dtype=torch.uint8, device=cursor.device)
-        blocks = (block for _, block in _decode(images))
+        blocks = (block for _, block in _decode(images, self._pixels[0].numel()))
         self._file = PixelFile(Path(folder), len(images), self._pixels[0].numel(), blocks)
-        self._reader = ThreadPoolExecutor(1, "aatmatch-rows")
-        self._reads: dict[int, Future[Tensor]] = {}
-        self._uploads: deque[torch.cuda.Event] = deque()
+        self._prefetcher = Prefetcher(self._job_for, cursor.device)
 
     def prepare(self, step: int) -> None:
         self._cursor.move_to(step)
-        wanted = range(step, step + 1 + _STEPS_AHEAD)
-        for passed in [other for other in self._reads if other not in wanted]:
-            self._reads.pop(passed).cancel()
-        for coming in wanted:
-            if coming not in self._reads:
-                rows = self._cursor.records(coming)["image"][self._first_views].tolist()
-                buffer = torch.empty(self._pixels.shape, dtype=torch.uint8, pin_memory=self._pixels.is_cuda)
-                self._reads[coming] = self._reader.submit(self._read, rows, buffer)
-        self._pixels.copy_(self._reads[step].result(), non_blocking=True)
-        if self._pixels.is_cuda:
-            # Each queued step holds a pinned buffer, so the host may lead by only a few.
-            self._uploads.append(torch.cuda.current_stream(self._pixels.device).record_event())
-            if len(self._uploads) > _STEPS_AHEAD:
-                self._uploads.popleft().synchronize()
+        self._pixels.copy_(self._prefetcher.take(step), non_blocking=True)
 
     def batch(self, step: Tensor) -> Batch:
         plan = self._cursor.views(step)
@@ -86,21 +66,23 @@ class StreamedFeed:
         return self._cursor.batch(step, make_views(self._pixels, plan, self._operations, self._channels_last))
 
     def close(self) -> None:
-        self._reader.shutdown(cancel_futures=True)
+        self._prefetcher.close()
         self._file.close()
 
-    def _read(self, rows: list[int], buffer: Tensor) -> Tensor:
-        self._file.read(rows, buffer.numpy())
-        return buffer
+    def _job_for(self, step: int) -> Callable[[], Tensor]:
+        rows = self._cursor.records(step)["image"][self._first_views].tolist()
+        buffer = torch.empty(self._pixels.shape, dtype=torch.uint8, pin_memory=self._pixels.is_cuda)
+
+        def read() -> Tensor:
+            self._file.read(rows, buffer.numpy())
+            return buffer
+
+        return read
 
 
-def _shape(images: Images) -> tuple[int, int, int]:
-    return images.format.height, images.format.width, images.format.channels
-
-
-def _decode(images: Images) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+def _decode(images: Images, image_bytes: int) -> Iterator[tuple[int, NDArray[np.uint8]]]:
     """Every image in order, a small block at a time, each with the number of its first."""
-    rows = max(_BYTES_PER_BLOCK // int(np.prod(_shape(images))), 1)
+    rows = max(_BYTES_PER_BLOCK // image_bytes, 1)
     starts = range(0, len(images), rows)
     for first in starts if len(starts) < 32 else with_progress(starts, len(starts), "Preparing images"):
         yield first, images.read(np.arange(first, min(first + rows, len(images))))

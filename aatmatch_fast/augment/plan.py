@@ -52,6 +52,7 @@ class Plan:
             raise InputError("A step needs at least one view of one image.")
 
         self._format = pool.images.format
+        self.image_shape = (self._format.height, self._format.width, self._format.channels)
         self.operations = operation_table(settings.operations, self._format.height, self._format.width)
         self._settings = settings
         self._seed = seed
@@ -79,9 +80,7 @@ class Plan:
             *self._views("labeled", self.layout.labeled_views, labeled, labeled_at),
             *self._views("unlabeled", self.layout.unlabeled_views, index, unlabeled_at),
         ]
-        words = np.concatenate(
-            [view.view(np.int32) for view in views], axis=1
-        )  # Records copy field by field.
+        words = np.concatenate([view.view(np.int32) for view in views], axis=1)  # Records copy field by field.
         return Steps(words.view(VIEW_RECORD), self._labels[labeled], index, self._labels[index])
 
     def shared_images(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

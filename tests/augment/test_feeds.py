@@ -1,5 +1,6 @@
 import errno
 import os
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -45,9 +46,7 @@ def test_batches_are_the_plan_carried_out_by_pillow(layout, storage, device, mon
         for field in ("labels", "index", "pool_labels"):
             assert getattr(batch, field).tolist() == getattr(steps, field)[0].tolist()
         assert [len(view) for view in batch.labeled] == [layout.labeled // 2] * len(layout.labeled_views)
-        assert [len(view) for view in batch.unlabeled] == [layout.unlabeled // 2] * len(
-            layout.unlabeled_views
-        )
+        assert [len(view) for view in batch.unlabeled] == [layout.unlabeled // 2] * len(layout.unlabeled_views)
         assert torch.equal(torch.cat(batch.labeled + batch.unlabeled), batch.images)
 
 
@@ -134,3 +133,11 @@ def test_a_full_disk_or_a_missing_folder_says_what_to_do(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "posix_fallocate", full)
     with pytest.raises(InputError, match=r"No space left.*augment\.scratch_folder"):
         feed_of(POOL, storage="disk", scratch_folder=str(tmp_path))
+
+
+def test_missing_dali_names_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nvidia.dali", None)
+    for module in ("dali", "dali_graph"):
+        monkeypatch.delitem(sys.modules, f"aatmatch_fast.augment.{module}", raising=False)
+    with pytest.raises(InputError, match=r'pip install "\.\[dali\]"'):
+        feed_of(POOL, pipeline="dali")

@@ -133,9 +133,7 @@ def test_draws_are_uniform_and_independent():
 
 def test_settings_turn_each_stage_off():
     views = plan_of(flip=False, shift=0, operations=(), cutout=0).draw(0, 9).views
-    assert not any(
-        views[field].any() for field in ("flip", "shift_x", "shift_y", "operations", "cutout_side")
-    )
+    assert not any(views[field].any() for field in ("flip", "shift_x", "shift_y", "operations", "cutout_side"))
     plan = plan_of(operations=("solarize", "equalize"))
     kinds = plan.operations["kind"][plan.draw(0, 9).views["operations"]]
     assert set(kinds[:, :16].flat) == {Kind.IDENTITY}

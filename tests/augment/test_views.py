@@ -20,9 +20,7 @@ def arguments(pixels, records, device):
 
 def check_against_pillow(pixels, records, device, channels_last=False):
     views = make_views(*arguments(pixels, records, device), channels_last)
-    assert views.is_contiguous(
-        memory_format=torch.channels_last if channels_last else torch.contiguous_format
-    )
+    assert views.is_contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
     torch.testing.assert_close(views.cpu(), pillow_views.views(pixels, records, NAMES), rtol=0, atol=0)
 
 
@@ -38,9 +36,7 @@ def test_each_operation_equals_pillow_at_every_magnitude(name, shape, device):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize(
-    "shape", [(28, 28, 1), (32, 32, 3), (64, 64, 3), (65, 67, 1), (224, 224, 3)], ids=str
-)
+@pytest.mark.parametrize("shape", [(28, 28, 1), (32, 32, 3), (64, 64, 3), (65, 67, 1), (224, 224, 3)], ids=str)
 def test_whole_views_equal_pillow(shape, channels_last, device):
     pixels = pictures(5, *shape)
     check_against_pillow(pixels, drawn(pixels, 30), device, channels_last)
@@ -103,9 +99,7 @@ def test_a_plan_out_of_range_is_refused(field, value, cause):
         make_views(*arguments(pictures(2, 9, 11), records, "cpu"))
 
 
-@pytest.mark.parametrize(
-    ("kind", "amount"), [(len(Kind), 0), (-1, 0), (Kind.POSTERIZE, 9), (Kind.COLOR, 257)]
-)
+@pytest.mark.parametrize(("kind", "amount"), [(len(Kind), 0), (-1, 0), (Kind.POSTERIZE, 9), (Kind.COLOR, 257)])
 def test_an_operation_out_of_range_is_refused(kind, amount):
     images, plan, _ = arguments(pictures(1, 4, 4), np.zeros(1, VIEW_RECORD), "cpu")
     with pytest.raises(RuntimeError, match="kind or amount is out of range"):
