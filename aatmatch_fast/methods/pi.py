@@ -1,6 +1,5 @@
 """The Π model (Laine and Aila, 2017): two noisy views of an image should get the same prediction."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -36,7 +35,7 @@ class Pi(Method):
     def forward(self, batch: Batch, context: Context) -> Losses:
         images = batch.images
         if self.settings.noise:
-            images = images.add(torch.randn(images.shape, device=images.device), alpha=self.settings.noise).clamp(0, 1)
+            images = images.add(images.new_empty(images.shape).normal_(), alpha=self.settings.noise).clamp(0, 1)
         views = by_view(context.student(images), batch)
 
         # A mixed batch's cross-entropy is a mean over all its rows, with 0 for those that have no label.

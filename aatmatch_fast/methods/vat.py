@@ -50,7 +50,7 @@ class Vat(Method):
 
     def worst_direction(self, images: Tensor, predicted: Tensor, context: Context) -> Tensor:
         """The top eigenvector of the divergence's Hessian, by power iteration with finite differences."""
-        direction = _unit(torch.randn(images.shape, device=images.device))
+        direction = _unit(images.new_empty(images.shape).normal_())
         for _ in range(self.settings.iterations):
             probe = images.add(direction, alpha=self.settings.xi)
             direction = _unit(context.input_gradient(probe, partial(_divergence, predicted)))

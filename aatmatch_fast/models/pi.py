@@ -1,6 +1,5 @@
 """The two networks that the Π model is known by."""
 
-import torch
 from torch import Tensor, nn
 
 from aatmatch_fast.models.layers import NormAct, conv3x3, initialise
@@ -14,7 +13,7 @@ class GaussianNoise(nn.Module):
         self.deviation = deviation
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.add(torch.randn(x.shape, device=x.device), alpha=self.deviation) if self.training else x
+        return x.add(x.new_empty(x.shape).normal_(), alpha=self.deviation) if self.training else x
 
 
 def tutorial_network(classes: int, channels: int) -> nn.Module:
