@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from aatmatch_fast.cli import compare, evaluate, export, predict, train
+from aatmatch_fast.cli import compare, doctor, evaluate, export, predict, train
 from aatmatch_fast.errors import InputError, Interrupted, TrainingError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(evaluate.evaluate)
 app.command()(compare.compare)
 app.command()(predict.predict)
 app.command()(export.export)
+app.command()(doctor.doctor)
 
 
 def main() -> None:

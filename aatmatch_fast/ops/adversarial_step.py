@@ -38,9 +38,7 @@ def adversarial_step(
 @torch.library.register_fake("aatmatch::adversarial_step")
 def _(x_adv: Tensor, *others: object) -> Tensor:
     channels_last = not x_adv.is_contiguous() and x_adv.is_contiguous(memory_format=torch.channels_last)
-    return torch.empty_like(
-        x_adv, memory_format=torch.channels_last if channels_last else torch.contiguous_format
-    )
+    return torch.empty_like(x_adv, memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
 
 not_differentiable("adversarial_step")

@@ -1,0 +1,22 @@
+"""`aatmatch doctor`."""
+
+from typer import Exit
+
+from aatmatch_fast.cli.flags import Device
+
+
+def doctor(device: Device = "auto") -> None:
+    """Describe the build and the device, and check every op against its reference there."""
+    from aatmatch_fast import hardware
+    from aatmatch_fast.doctor import describe, examine
+
+    chosen = hardware.find_device(device)
+    for name, fact in describe(chosen).items():
+        print(f"{name:<22}{fact}")
+    print()
+    passed = True
+    for finding in examine(chosen):
+        print(f"{finding.op:<22}{'ok' if finding.passed else 'FAILED'}: {finding.detail}", flush=True)
+        passed &= finding.passed
+    if not passed:
+        raise Exit(1)

@@ -1,0 +1,167 @@
+"""Describes the build and the device, and checks every op against its reference on that device."""
+
+import copy
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image, ImageEnhance, ImageOps
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from aatmatch_fast import _C, __version__, hardware, ops, reference
+from aatmatch_fast.augment.operations import operation_table
+from aatmatch_fast.config.augment import AugmentSettings
+from aatmatch_fast.config.optimizer import OptimizerSettings
+from aatmatch_fast.ops import views
+from aatmatch_fast.ops.norm_act import norm_act
+from aatmatch_fast.ranks import Ranks
+from aatmatch_fast.training import generators
+from aatmatch_fast.training.fused_update import FusedUpdate
+from aatmatch_fast.training.update import PlainUpdate
+
+Pairs = Iterator[tuple[Tensor, Tensor]]
+"""Results of an op, each with what it should be."""
+
+EXACT = 0.0
+FLOAT32 = 1e-5
+
+
+@dataclass(frozen=True)
+class Finding:
+    op: str
+    passed: bool
+    detail: str
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    """The facts that a bug report needs."""
+    facts = {
+        "aatmatch-fast": __version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": f"{torch.__version__} (the ops use the stable ABI of {_C.stable_abi})",
+        "CPU kernels": f"{_C.compiler}, {_C.instruction_set()}, threads: {torch.get_num_threads()}",
+        "CUDA kernels": f"nvcc {_C.nvcc}, for {_C.cuda_architectures}" if _C.nvcc else "not built",
+        "device": hardware.device_name(device),
+        "bfloat16": "yes" if hardware.has_bfloat16(device) else "no",
+    }
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        facts["device"] += f" ({device}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)"
+    return facts
+
+
+def examine(device: torch.device) -> Iterator[Finding]:
+    """Check each op in turn. One that raises is a finding too, and the rest are still checked."""
+    for op, (check, bound) in CHECKS.items():
+        try:
+            with generators.forked(device):
+                generators.seed(device, 0)
+                error = torch.stack([_relative_error(*pair) for pair in check(device)]).max().item()
+        except (RuntimeError, ValueError) as failure:
+            yield Finding(op, False, str(failure))
+        else:
+            yield Finding(op, error <= bound, f"relative error {error:.1e}, at most {bound:.0e}" if error else "equal")
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
+    actual, expected = (tensor.detach().cpu().double() for tensor in (actual, expected))
+    return (actual - expected).norm() / expected.norm().clamp(min=1e-30)
+
+
+def _masked_cross_entropy(device: torch.device) -> Pairs:
+    for classes in (10, 1000):
+        logits = 3 * torch.randn(448, classes, device=device)
+        target = torch.randint(classes, (448,), device=device)
+        confidence, thresholds = torch.rand(448, device=device), torch.rand(classes, device=device)
+        results = []
+        for module, leaf in ((ops, logits), (reference, logits.double())):
+            loss = module.masked_cross_entropy(leaf.requires_grad_(), target, confidence, thresholds)
+            results.append((loss, *torch.autograd.grad(loss, leaf)))
+        yield from zip(*results, strict=True)
+
+
+def _update_class_counts(device: torch.device) -> Pairs:
+    for classes in (10, 1000):
+        # A row is either flat or certain, so that rounding cannot move it across the threshold.
+        logits = 50.0 * F.one_hot(torch.randint(classes, (2, 448), device=device), classes)
+        logits *= torch.rand(2, 448, 1, device=device) < 0.7
+        index = torch.randint(500, (2, 448), device=device)
+        results = []
+        for module in (ops, reference):
+            table, counts = index.new_full((500,), -1), index.new_zeros(classes)
+            for batch in range(2):
+                module.update_class_counts(logits[batch], index[batch], table, counts, 0.95)
+            results.append((table, counts))
+        yield from zip(*results, strict=True)
+
+
+def _adversarial_step(device: torch.device) -> Pairs:
+    for side, layout in ((32, torch.channels_last), (27, torch.contiguous_format)):
+        x = torch.rand(33, 3, side, side, device=device).contiguous(memory_format=layout)
+        target, class_eps = torch.randint(10, (33,), device=device), torch.rand(10, device=device) / 20
+        arguments = (x + torch.randn_like(x) / 50, x, torch.randn_like(x), target, class_eps, 8 / 255)
+        yield ops.adversarial_step(*arguments), reference.adversarial_step(*arguments)
+
+
+def _fused_update(device: torch.device) -> Pairs:
+    network = nn.Sequential(nn.Conv2d(3, 171, 3), nn.BatchNorm2d(171)).to(device)
+    gradients = [torch.randn_like(parameter) for parameter in network.parameters()]
+    lr, momentum = torch.tensor([0.1, 0.7], dtype=torch.float64, device=device)
+    for settings in (OptimizerSettings(), OptimizerSettings(name="adamw")):
+        results = []
+        for kind, dtype in ((FusedUpdate, torch.float32), (PlainUpdate, torch.float64)):
+            student, average = (copy.deepcopy(network).to(dtype=dtype) for _ in range(2))
+            update = kind(student, average, nn.Module(), settings, Ranks())
+            for _ in range(3):
+                update(gradients, lr, momentum)
+            results.append([*student.parameters(), *average.parameters(), *update.state().values()])
+        yield from zip(*results, strict=True)
+
+
+def _make_views(device: torch.device) -> Pairs:
+    """A chain of three operations against Pillow, and every operation against the CPU's kernel."""
+    images = (255 * torch.rand(8, 32, 32, 3) ** 2).byte()
+    table = operation_table(AugmentSettings().operations, 32, 32)
+    kinds = (views.Kind.SHARPNESS, views.Kind.AUTOCONTRAST, views.Kind.EQUALIZE)
+    chain = [int(np.flatnonzero(table["kind"] == kind)[0]) for kind in kinds]
+    plan = np.zeros(256, views.VIEW_RECORD)
+    plan["image"], plan["flip"] = np.arange(len(plan)) % len(images), 1
+    plan["operations"] = torch.randint(len(table), plan["operations"].shape).numpy()
+    plan["operations"][0] = chain
+    plan["shift_x"][1:], plan["shift_y"][1:], plan["cutout_side"][1:] = 3, -2, 9
+    arguments = (images, views.as_words(plan), views.as_words(table))
+    made = views.make_views(*(tensor.to(device) for tensor in arguments), channels_last=True)
+
+    picture = ImageOps.mirror(Image.fromarray(images[0].numpy()))
+    picture = ImageEnhance.Sharpness(picture).enhance(table["amount"][chain[0]] / views.BLEND_ONE)
+    picture = ImageOps.equalize(ImageOps.autocontrast(picture))
+    yield made[0], torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255
+    yield made, views.make_views(*arguments)
+
+
+def _norm_act(device: torch.device) -> Pairs:
+    def plain(x: Tensor, norm: nn.BatchNorm2d, slope: float, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return F.leaky_relu(norm(x + residual), slope), x + residual
+
+    inputs = torch.randn(3, 9, 32, 7, 7, device=device)
+    results = []
+    for function, dtype in ((norm_act, torch.float32), (plain, torch.float64)):
+        x, residual, grad = inputs.to(dtype).unbind()
+        norm = nn.BatchNorm2d(32, device=device, dtype=dtype)
+        activated, total = function(x.requires_grad_(), norm, 0.1, residual)
+        gradients = torch.autograd.grad(activated, [x, *norm.parameters()], grad)
+        results.append([activated, total, *gradients, *norm.buffers()])
+    yield from zip(*results, strict=True)
+
+
+CHECKS: dict[str, tuple[Callable[[torch.device], Pairs], float]] = {
+    "masked_cross_entropy": (_masked_cross_entropy, FLOAT32),
+    "update_class_counts": (_update_class_counts, EXACT),
+    "adversarial_step": (_adversarial_step, EXACT),
+    "fused_update": (_fused_update, FLOAT32),
+    "make_views": (_make_views, EXACT),
+    "norm_act": (_norm_act, FLOAT32),
+}
