@@ -57,9 +57,7 @@ class Trainee:
         return gradients, *torch.rand(2).to(self.device, torch.float64)
 
     def state(self):
-        modules = nn.ModuleDict(
-            {"student": self.student, "average": self.momentum_model, "heads": self.heads}
-        )
+        modules = nn.ModuleDict({"student": self.student, "average": self.momentum_model, "heads": self.heads})
         return modules.state_dict() | self.update.state()
 
 
@@ -142,8 +140,7 @@ def test_one_all_reduce_averages_gradients_and_buffers(device, rule):
 def make_inputs(device, sizes=(5, 7)):
     torch.manual_seed(0)
     lists = {
-        name: [torch.randn(size).to(device) for size in sizes]
-        for name in ("tensors", "gradients", "state", "averages")
+        name: [torch.randn(size).to(device) for size in sizes] for name in ("tensors", "gradients", "state", "averages")
     }
     scalars = {"lr": torch.tensor(0.5, device=device), "momentum": torch.tensor(0.75, device=device)}
     return lists | scalars | {"rule": "sgd", "weight_decays": [0.0] * len(sizes)}

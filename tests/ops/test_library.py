@@ -48,9 +48,7 @@ def test_nothing_waits_for_the_host(module):
     trace = make_fx(lambda c, m, a: all_three(module)(c | tau, m, a | radius), tracing_mode="fake")
     graph = trace(counting, loss, attack)
     assert not re.search("_local_scalar_dense|nonzero", graph.code)
-    replayed = outcome(
-        lambda c, m, a: graph({k: c[k] for k in counting}, m, {k: a[k] for k in attack}), "cpu"
-    )
+    replayed = outcome(lambda c, m, a: graph({k: c[k] for k in counting}, m, {k: a[k] for k in attack}), "cpu")
     torch.testing.assert_close(replayed, outcome(all_three(reference), "cpu"))
 
 

@@ -69,9 +69,7 @@ def test_a_worked_example(device, module, weight_map, weights):
 @example(rows=1, classes=1000, scale=10.0, weight_map="convex", k=5.0, max_confidence=None, contiguous=True)
 @example(rows=601, classes=2, scale=10.0, weight_map="convex", k=5.0, max_confidence=None, contiguous=True)
 @example(rows=1027, classes=3, scale=1.0, weight_map="linear", k=5.0, max_confidence=None, contiguous=True)
-def test_float32_matches_the_reference(
-    device, rows, classes, scale, contiguous, weight_map, k, max_confidence
-):
+def test_float32_matches_the_reference(device, rows, classes, scale, contiguous, weight_map, k, max_confidence):
     inputs = make_inputs(device, rows, classes, scale=scale)
     if not contiguous:
         inputs = {name: spread_out(tensor) for name, tensor in inputs.items()}
@@ -214,3 +212,30 @@ def test_opcheck(device, dtype):
     loss, saved = torch.ops.aatmatch.masked_cross_entropy(*arguments)
     arguments = (loss.detach(), logits.detach(), target, saved)
     torch.library.opcheck(torch.ops.aatmatch.masked_cross_entropy_backward, arguments)
+
+
+def backward_of(logits, rest, target):
+    """With a peak of 0 and a scale of 1, the gradient is −rest for the target and exp(logit) for the others."""
+    saved = torch.stack([torch.zeros_like(rest), rest, torch.ones_like(rest)], 1)
+    target = torch.full_like(rest, target, dtype=torch.int64)
+    return torch.ops.aatmatch.masked_cross_entropy_backward(rest.new_ones(()), logits, target, saved)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_cpu_converts_every_half_precision_number_as_torch_does(dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    zeros = torch.zeros(len(every))
+    widened = ops.adversarial_step(zeros, zeros, zeros + 1, torch.arange(len(every)), every, math.inf, None)
+    torch.testing.assert_close(widened, every.float(), rtol=0, atol=0, equal_nan=True)
+
+    ties = ((every[1:].double() + every[:-1].double()) / 2).float()
+    beside = [ties.nextafter(torch.tensor(limit)) for limit in (-math.inf, math.inf)]
+    values = torch.cat([every.float(), ties, *beside, torch.tensor([65519.0, 65520.0, 3.4e38])])
+    narrowed = backward_of(torch.zeros(len(values), 1, dtype=dtype), -values, 0)[:, 0]
+    torch.testing.assert_close(narrowed, values.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_cpus_exponential_is_within_two_ulp():
+    x = torch.linspace(0, -87, 10**6)
+    exps = backward_of(x[None], -torch.ones(1), 0)[0]
+    torch.testing.assert_close(exps.double(), x.double().exp(), rtol=2**-23, atol=0)
