@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from aatmatch_fast.cli import main
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -25,3 +27,17 @@ def real_data():
     if "AATMATCH_TEST_DATA" not in os.environ:
         pytest.skip("AATMATCH_TEST_DATA does not name a folder of real images")
     return Path(os.environ["AATMATCH_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command line in this process, and gives its exit status and all that it printed."""
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["aatmatch", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        return stop.value.code, printed.err + printed.out
+
+    return run

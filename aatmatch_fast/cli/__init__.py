@@ -8,6 +8,7 @@ import typer
 
 from aatmatch_fast.cli import compare, doctor, evaluate, export, predict, train
 from aatmatch_fast.errors import InputError, Interrupted, TrainingError
+from aatmatch_fast.terminal import visible
 
 app = typer.Typer(
     help="Train an image classifier from a few labels and many unlabeled images.",
@@ -36,6 +37,7 @@ def main() -> None:
 
 
 def _exit(message: str, status: int) -> NoReturn:
+    message = "\n".join(map(visible, message.split("\n")))
     rank = os.environ.get("RANK", "0")
     print(message if rank == "0" else f"Rank {rank}: {message}", file=sys.stderr)
     sys.exit(status)

@@ -26,8 +26,8 @@ def compare(
 ) -> None:
     """Compare methods or settings over several seeds. The same command given again goes on with it."""
     from aatmatch_fast.comparison import runner
-    from aatmatch_fast.data.facts import visible
     from aatmatch_fast.methods import METHODS
+    from aatmatch_fast.terminal import visible
 
     share = re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard)
     if share is None:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from aatmatch_fast.cli.flags import Device
+from aatmatch_fast.terminal import visible
 
 
 def evaluate(
@@ -20,4 +21,4 @@ def evaluate(
     print(f"error {scores.error:.2f}% (balanced {scores.balanced_error:.2f}%) on {len(scores.labels)} images")
     for name, recall in zip(scores.classes, scores.recall, strict=True):
         if recall is not None:
-            print(f"{recall:6.1f}% recall  {name}")
+            print(f"{recall:6.1f}% recall  {visible(name)}")

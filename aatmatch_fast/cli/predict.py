@@ -21,13 +21,13 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Classify images, into the columns path, prediction and confidence."""
-    from aatmatch_fast.data.facts import visible
     from aatmatch_fast.data.folders import find_images
     from aatmatch_fast.data.listing import counted
     from aatmatch_fast.data.progress import with_progress
     from aatmatch_fast.hardware import find_device
     from aatmatch_fast.inference import predict as inference
     from aatmatch_fast.inference.model_file import load_model
+    from aatmatch_fast.terminal import visible
 
     if out is not None:
         _check_destination(out)

@@ -5,7 +5,7 @@ import io
 from matplotlib.figure import Figure
 
 from aatmatch_fast.comparison.results import Comparison, Group
-from aatmatch_fast.data.facts import visible
+from aatmatch_fast.terminal import visible
 
 _ROW_INCHES = 0.32
 _TALLEST = 200

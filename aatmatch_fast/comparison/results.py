@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from aatmatch_fast.data.facts import visible
 from aatmatch_fast.data.table import as_text_cell
+from aatmatch_fast.terminal import visible
 from aatmatch_fast.training.summary import Summary
 
 Status = Literal["finished", "failed", "pending"]

@@ -15,10 +15,10 @@ from aatmatch_fast.comparison.trial import Trial, plan_trials
 from aatmatch_fast.config.config import Config
 from aatmatch_fast.config.layers import IN_MEMORY
 from aatmatch_fast.config.options import given_settings
-from aatmatch_fast.data.facts import visible
 from aatmatch_fast.data.image_set import Dataset
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.storage import write_atomically
+from aatmatch_fast.terminal import visible
 
 
 def compare(

@@ -13,7 +13,8 @@ Layer = dict[str, Any]
 """Settings by dotted key, such as `train.steps`."""
 
 FORMAT = 1
-LARGEST_FILE = 1 << 20
+LARGEST_FILE = 1 << 16
+MOST_DOTS = 500  # In a line. The parser's time and memory grow as the square of a dotted key's length.
 NAMED_SETS = ("digits", "cifar10", "cifar100", "svhn")
 TIMM_PREFIX = "timm/"
 IN_MEMORY = "<python>"
@@ -47,7 +48,9 @@ def read_toml(path: Path) -> Layer:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
         if len(content) > LARGEST_FILE:
-            raise InputError(f"a config file may hold at most {LARGEST_FILE >> 20} MiB")
+            raise InputError(f"a config file may hold at most {LARGEST_FILE >> 10} KiB")
+        if any(line.count(b".") > MOST_DOTS for line in content.split(b"\n")):
+            raise InputError(f"a line may hold at most {MOST_DOTS} dots")
         return flatten(tomllib.loads(content.decode("utf-8-sig")))
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read the settings in {path}: {error}") from None

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from dataclasses import astuple
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from aatmatch_fast.data.image_set import Dataset, Images, spread
 from aatmatch_fast.data.listing import counted, some
+from aatmatch_fast.terminal import visible
 
 _SAMPLED_PIXELS = 1 << 22
 _SAMPLED_IMAGES = 256
@@ -71,8 +71,3 @@ def describe(dataset: Dataset, labeled: NDArray[np.int64]) -> list[str]:
         *dataset.notes,
     ]
     return [visible(line) for line in lines]
-
-
-def visible(text: str) -> str:
-    """The text with its control characters spelled out, so that a file's name cannot steer a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

@@ -82,10 +82,13 @@ def evaluate(run: str | Path, source: str | Path | None = None, *, device: str =
     """Score a run's model on held-out images: those of `source`, or else of the data that it trained on."""
     model = load_model(run)
     model.classifier.to(find_device(device))
+    config = Path(run) / "config.toml"
+    stored = read_toml(config) if source is None or config.is_file() else {}
     if source is None:
-        source = str(read_toml(Path(run) / "config.toml").get("data.source"))
+        source = str(stored.get("data.source"))
         if source == IN_MEMORY:
             raise InputError(f"{run} trained on data from Python. Name the data to evaluate it on.")
         if read_json(Path(run) / "summary.json", 1).get("test_error") is None:
             raise InputError(f"{source} has no test or validation images. Name the data to evaluate {run} on.")
-    return score(model, data.load_evaluation(str(source), model.format, model.classes))
+    axis = stored.get("data.channel_axis")
+    return score(model, data.load_evaluation(str(source), model.format, model.classes, channel_axis=axis))

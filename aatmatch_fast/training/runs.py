@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from aatmatch_fast.config.config import Config
+from aatmatch_fast.config.options import given_settings
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.training.run_folder import FREE_SETTINGS, RunFolder
 from aatmatch_fast.training.summary import Summary
@@ -29,7 +30,7 @@ def resume(run: str | Path, settings: Mapping[str, Any] | None = None, *, quiet:
     """Go on with a stored run. `settings` may change what does not decide its result, such as `train.device`."""
     folder = RunFolder(run)
     split = folder.split_file if folder.split_file.exists() else None
-    return Trainer(_stored(folder).replace(settings or {}), quiet=quiet, split=split).fit(run)
+    return Trainer(_stored(folder).replace(given_settings({}, settings or {})), quiet=quiet, split=split).fit(run)
 
 
 def train_baseline(run: str | Path, *, quiet: bool = False) -> Summary:

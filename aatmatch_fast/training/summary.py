@@ -15,6 +15,7 @@ from aatmatch_fast.data.image_set import UNLABELED, ImageSet
 from aatmatch_fast.inference.evaluation import Scores, classify
 from aatmatch_fast.inference.model_file import TrainedModel
 from aatmatch_fast.storage import DamagedFile, read_json, write_json
+from aatmatch_fast.terminal import visible
 
 FORMAT = 1
 
@@ -59,7 +60,7 @@ class Summary(BaseModel):
             raise DamagedFile(f"{path} is damaged: {fault['loc'][0]}: {fault['msg']}") from None
 
     def lines(self) -> Iterator[str]:
-        yield from self.warnings
+        yield from map(visible, self.warnings)
         if self.test_error is None:
             yield "There are no test images, so the run has no error rate to give."
         else:

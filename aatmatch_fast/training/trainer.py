@@ -162,11 +162,11 @@ class Trainer:
             versions=summary.versions(),
         )
         if folder is not None:
-            result.save(folder.summary_file)
             try:
                 write_report(folder, result, self.step, self.model, self.pool, scores, self.dataset.notes)
             except Exception as error:  # The run is whole without its report.
                 self._console.print(f"The model is saved, but report.html could not be written: {error!r}")
+            result.save(folder.summary_file)  # Last, since it marks the run as finished.
         return result
 
     def _as_model(self, source: Classifier) -> TrainedModel:

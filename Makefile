@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cuh' '*.cpp' '*.cu')
+# The build happens in this environment, so that torch is installed once. `build` then compiles for CUDA.
+INSTALL = AATMATCH_CUDA=0 $(VENV)/bin/pip install --quiet --only-binary=:all: --no-build-isolation --editable
+
+.PHONY: demo test lint format bench check-install build
+
+demo: build
+	$(VENV)/bin/aatmatch train digits
+
+test: $(VENV)/.dev build
+	$(VENV)/bin/pytest
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/.dev
+	$(VENV)/bin/ruff format .
+	$(VENV)/bin/clang-format -i $(NATIVE_SOURCES)
+
+bench: $(VENV)/.dev build
+	$(VENV)/bin/pytest bench
+
+check-install: $(VENV)/.dev
+	bash scripts/check_install.sh
+
+build: $(VENV)/.base
+	$(VENV)/bin/python setup.py --quiet build_ext --inplace
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['build-system']['requires'], sep='\n')" \
+		| $(VENV)/bin/pip install --quiet --requirement /dev/stdin
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(INSTALL) ".[dev]"
+	touch $@

@@ -1,0 +1,26 @@
+"""Each method's step, beside the work that its network passes account for."""
+
+import pytest
+from torch.utils.flop_counter import FlopCounterMode
+
+from aatmatch_fast import hardware, methods
+from bench.steps import TimedStep
+
+
+def test_methods(race, record, device):
+    """WRN-28-2 at each method's usual μ. A gap of 1 is AatMatch's time per counted operation."""
+    rivals, work = {}, {}
+    with hardware.cudnn_tuned(deterministic=False):
+        for name in sorted(methods.METHODS, key=lambda name: name != "aatmatch"):
+            rivals[name] = TimedStep(device, method=name, batch_size=64 if device.type == "cuda" else 8)
+            with FlopCounterMode(display=False) as counter:
+                rivals[name]()
+            work[name] = counter.get_total_flops()
+            assert rivals[name].loss == pytest.approx(0, abs=1e3), "a finite loss"
+            rivals[name].capture()
+        timings = race(rivals, rounds=5)
+    pace = {name: timings[name].ms / work[name] for name in rivals}
+    record(
+        gflop={name: round(count / 1e9, 1) for name, count in work.items()},
+        gap={name: round(pace[name] / pace["aatmatch"], 2) for name in rivals},
+    )

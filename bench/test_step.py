@@ -1,0 +1,113 @@
+"""The whole AatMatch step: the fast backend against tuned and plain stock PyTorch."""
+
+import copy
+
+import pytest
+import torch
+
+from aatmatch_fast import hardware
+from bench.steps import TimedStep, peak_megabytes
+from bench.tuned import TunedStep
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    with hardware.cudnn_tuned(deterministic=False):
+        yield
+
+
+def stock_rivals(reference, device, classes, compile):
+    """Stock steps from the reference's first weights and views, in each precision worth trying."""
+    batch = reference.step.feed.batch(reference.step.number)
+    best = torch.bfloat16 if hardware.has_bfloat16(device) else torch.float32
+    kinds = {"tuned": (best, True)} if compile else {}
+    if device.type == "cpu":
+        kinds["eager"] = (best, False)
+    elif compile:
+        kinds["tuned float16"] = (torch.float16, True)
+    return {
+        name: TunedStep(copy.deepcopy(reference.step.student), batch, classes, reference.pool_size, *kind)
+        for name, kind in kinds.items()
+    }
+
+
+def run_race(race, record, device, classes, *, compile, **options):
+    reference = TimedStep(device, classes=classes, backend="reference", **options)
+    reference.step.feed.prepare(0)
+    rivals = {
+        "fast": TimedStep(device, classes=classes, **options),
+        **stock_rivals(reference, device, classes, compile),
+    }
+    reference()
+    expected, peaks = reference.loss, {"reference": peak_megabytes(reference, device)}
+    for name, rival in rivals.items():
+        rival()
+        assert float(rival.loss) == pytest.approx(expected, rel=0.02), name
+        peaks[name] = peak_megabytes(rival, device)
+        if device.type == "cuda":
+            rival.capture()
+    record(peak_mb=peaks, batch_size=options["batch_size"])
+
+    def with_default_cudnn():
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=True):
+            reference()
+
+    rounds = 11 if device.type == "cuda" else 3
+    race(rivals | {"reference": with_default_cudnn}, rounds=rounds)
+
+
+@pytest.mark.parametrize("model", ["wrn-28-2", "wrn-28-8"])
+def test_step(model, race, record, device):
+    """The paper's batch, except that a CPU takes WRN-28-8 at a sixteenth of it."""
+    classes, batch_size = (10, 64) if model == "wrn-28-2" else (100, 64 if device.type == "cuda" else 4)
+    run_race(race, record, device, classes, compile=True, model=model, batch_size=batch_size)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "classes", "batch_size", "mu"),
+    [
+        ("wrn-28-2", (28, 28, 1), 2, 7, 3),
+        ("wrn-28-2", (96, 96, 3), 1000, 3, 1),
+        ("tiny", (16, 16, 1), 10, 16, 4),
+        ("timm/resnet18", (224, 224, 3), 37, 2, 2),
+    ],
+    ids=["grey-28", "1000-classes-96", "digits", "timm-224"],
+)
+def test_other_sizes(model, shape, classes, batch_size, mu, race, record, device):
+    sizes = {"shape": shape, "batch_size": batch_size * (8 if device.type == "cuda" else 1), "mu": mu}
+    run_race(race, record, device, classes, compile=False, model=model, settings={"model.pretrained": False}, **sizes)
+
+
+def test_fused_convolutions(race, device):
+    """Decides whether `model.fusion = "conv"` should be the default."""
+    if device.type != "cuda":
+        pytest.skip("the Triton convolutions need a GPU")
+    rivals = {level: TimedStep(device, settings={"model.fusion": level}) for level in ("norm", "conv")}
+    for rival in rivals.values():
+        rival.capture()
+        rival()
+    assert rivals["conv"].loss == pytest.approx(rivals["norm"].loss, rel=0.02)
+    race(rivals)
+
+
+def test_profile(record, device):
+    """Where the fast WRN-28-2 step's time goes, by kernel on a GPU and by op on a CPU."""
+    gpu = device.type == "cuda"
+    step = TimedStep(device, batch_size=64 if gpu else 8)
+    step.capture()
+    step()
+    kind = torch.profiler.ProfilerActivity.CUDA if gpu else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[kind]) as profile:
+        step()
+        hardware.synchronize(device)
+    costs = [
+        (event.self_device_time_total if gpu else event.self_cpu_time_total, event.count, event.key)
+        for event in profile.key_averages()
+    ]
+    total = sum(cost for cost, _, _ in costs)
+    assert total > 0
+    largest = sorted(costs, reverse=True)[: 30 if gpu else 8]
+    record(
+        total_ms=total / 1000, **{name[:120]: f"{cost / total:.1%} in {calls} calls" for cost, calls, name in largest}
+    )

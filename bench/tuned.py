@@ -1,0 +1,125 @@
+"""The rival: AatMatch's step as fast as stock PyTorch makes it.
+
+Compiled passes, channels-last, mixed precision, fused SGD, `cudnn.benchmark`, no weight gradients in the attack,
+and on a GPU one CUDA graph around it all. Its views lie ready in device memory and cost it nothing.
+"""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from aatmatch_fast.augment.batch import Batch
+from aatmatch_fast.reference import adversarial_step, masked_cross_entropy, update_class_counts
+
+
+def untracked_twin(student: nn.Module, *, frozen: bool) -> nn.Module:
+    """The student's own weights, in a module that leaves the running statistics alone."""
+    shared = {id(p): nn.Parameter(p.detach(), requires_grad=False) if frozen else p for p in student.parameters()}
+    twin = copy.deepcopy(student, shared)
+    for module in twin.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.track_running_stats = False
+    return twin
+
+
+class TunedStep:
+    """The paper's settings, on one fixed batch. After a call, `loss` is that step's."""
+
+    def __init__(
+        self, student: nn.Module, batch: Batch, classes: int, pool_size: int, dtype: torch.dtype, compile: bool = True
+    ) -> None:
+        self.device, self.dtype = batch.images.device, dtype
+        gpu = self.device.type == "cuda"
+        self.student = student.to(self.device, memory_format=torch.channels_last).train()
+        self.attacked = untracked_twin(self.student, frozen=True)
+        self.untracked = untracked_twin(self.student, frozen=False)
+        self.momentum_model = copy.deepcopy(self.student).eval().requires_grad_(False)
+        self.images = batch.images.clone(memory_format=torch.channels_last)
+        self.labels, self.index = batch.labels.clone(), batch.index.clone()
+        self.table = torch.full((pool_size,), -1, device=self.device)
+        self.counts = self.table.new_zeros(classes)
+        self.t, self.lr = torch.zeros((), device=self.device), torch.full((), 0.03, device=self.device)
+
+        parameters = list(self.student.parameters())
+        groups = [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": 5e-4},
+            {"params": [p for p in parameters if p.ndim <= 1]},
+        ]
+        self.optimizer = torch.optim.SGD(groups, self.lr, momentum=0.9, nesterov=True, fused=True)
+        self.scaler = torch.amp.GradScaler(self.device.type, init_scale=1024, enabled=dtype == torch.float16)
+        self.own, self.averages = (list(m.state_dict().values()) for m in (self.student, self.momentum_model))
+
+        if compile:
+            # Inductor's own CUDA graphs would leave gaps between these parts.
+            options = {"coordinate_descent_tuning": True} if gpu else None
+            parts = ["count", "joint_pass", "attack_loss", "adversarial_pass", *["average"] * gpu]
+            for name in parts:
+                setattr(self, name, torch.compile(getattr(self, name), fullgraph=True, dynamic=False, options=options))
+        self.launch = self.step
+
+    def __call__(self) -> None:
+        self.launch()
+
+    def capture(self) -> None:
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                self.step()
+        torch.cuda.current_stream().wait_stream(stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):
+            self.step()
+        self.launch = graph.replay
+
+    def step(self) -> None:
+        self.optimizer.zero_grad()
+        with torch.no_grad():
+            thresholds, step_sizes = self.count()
+        loss, target, confidence = self.joint_pass(thresholds)
+        clean = self.images[: len(target)].detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(self.attack_loss(clean, target), clean)
+        loss = loss + self.adversarial_pass(gradient, target, confidence, thresholds, step_sizes)
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        with torch.no_grad():
+            self.average()
+        self.loss = loss.detach()
+
+    def logits(self, model: nn.Module, images: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False):
+            return model(images).float()
+
+    def count(self) -> tuple[Tensor, Tensor]:
+        weak = self.images[len(self.labels) :][: len(self.index)]
+        update_class_counts(self.logits(self.momentum_model, weak), self.index, self.table, self.counts, 0.95)
+        beta = self.counts / self.counts.max().clamp(min=1)
+        return beta * 0.95, beta * 3.1e-6
+
+    def joint_pass(self, thresholds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        labeled, weak, strong = self.logits(self.student, self.images).split([len(self.labels), *[len(self.index)] * 2])
+        confidence, guesses = weak.detach().softmax(1).max(1)
+        loss = F.cross_entropy(labeled, self.labels) + masked_cross_entropy(strong, guesses, confidence, thresholds)
+        return loss, torch.cat([self.labels, guesses]), confidence
+
+    def attack_loss(self, clean: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(self.logits(self.attacked, clean), target, reduction="sum")
+
+    def adversarial_pass(
+        self, gradient: Tensor, target: Tensor, confidence: Tensor, thresholds: Tensor, step_sizes: Tensor
+    ) -> Tensor:
+        clean, rows = self.images[: len(target)], len(self.labels)
+        logits = self.logits(self.untracked, adversarial_step(clean, clean, gradient, target, step_sizes, 8 / 255))
+        unlabeled = masked_cross_entropy(logits[rows:], target[rows:], confidence, thresholds)
+        return F.cross_entropy(logits[:rows], self.labels) + unlabeled
+
+    def average(self) -> None:
+        share = 1 - ((1 + self.t) / (10 + self.t)).clamp(max=0.999)
+        for average, own in zip(self.averages, self.own, strict=True):
+            average.lerp_(own, share) if own.is_floating_point() else average.copy_(own)
+        self.t += 1
+        self.lr.copy_(0.03 * torch.cos(7 * math.pi / 16 / 2**20 * self.t))

@@ -1,0 +1,172 @@
+"""An interrupted run ends as an unbroken one does."""
+
+import json
+import os
+import random
+import shlex
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from aatmatch_fast import InputError, load_model, methods, resume
+from aatmatch_fast.errors import Interrupted
+from aatmatch_fast.training.progress import ProgressDisplay
+from tests.reliability.processes import exit_code, spawn
+from tests.training import cases
+
+FIRST_FORMAT = Path(__file__).parent / "format-1"
+
+
+def assert_same_run(first, second):
+    for name in ("model.safetensors", "metrics.jsonl"):
+        assert (first / name).read_bytes() == (second / name).read_bytes(), name
+
+
+def live(out, device, fate):
+    """Train, and die by SIGKILL at a moment that `fate` seeds: odd ones in the middle of writing a file."""
+    chance = random.Random(fate)
+    countdown = [chance.randint(1, 20 if fate and fate % 2 else 8)]
+
+    def due():
+        countdown[0] -= 1
+        return fate is not None and countdown[0] == 0
+
+    def die():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def torn_sync(descriptor, sync=os.fsync):
+        if due():
+            for partial in out.rglob("*.partial"):
+                os.truncate(partial, chance.randrange(partial.stat().st_size + 1))
+            die()
+        sync(descriptor)
+
+    if fate and fate % 2:
+        os.fsync = torn_sync
+    else:
+        ProgressDisplay.advance = lambda _: due() and threading.Timer(chance.uniform(0, 0.01), die).start()
+    settings = {"train.deterministic": True, "method.epsilon": 0.01, "method.tau": 0.6}
+    cases.trainer(settings, steps=240, checkpoint_every=3, device=device).fit(out)
+
+
+def test_twenty_kills_change_no_bit(device, tmp_path):
+    unbroken, torn = spawn(live, tmp_path / "unbroken", str(device), None), 0
+    for fate in range(1, 21):
+        assert exit_code(spawn(live, tmp_path / "killed", str(device), fate)) == -signal.SIGKILL
+        torn += any((tmp_path / "killed" / "checkpoints").glob("*.partial"))
+    assert torn, "some kills tore a checkpoint"
+    assert exit_code(spawn(live, tmp_path / "killed", str(device), None)) == exit_code(unbroken) == 0
+    assert_same_run(tmp_path / "unbroken", tmp_path / "killed")
+    assert len(list((tmp_path / "killed" / "checkpoints").iterdir())) == 2
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Trains until SIGTERM arrives in the third step."""
+
+    def run(trainer, out):
+        with monkeypatch.context() as patch, pytest.raises(Interrupted, match="after step 3"):
+            patch.setattr(
+                ProgressDisplay, "advance", lambda _: trainer.step.number == 3 and signal.raise_signal(signal.SIGTERM)
+            )
+            trainer.fit(out)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"method.name": name} for name in methods.METHODS),
+        {"augment.pipeline": "dali"},
+        {"augment.storage": "disk"},
+        {"train.backend": "reference"},
+        {"train.backend": "reference", "optimizer.name": "adam"},
+        {"optimizer.name": "adamw"},
+    ],
+    ids=lambda settings: "-".join(settings.values()),
+)
+def test_one_interruption_changes_no_bit(settings, device, interrupt, tmp_path):
+    def trainer():
+        return cases.trainer(settings | {"train.deterministic": True}, device=str(device))
+
+    unbroken = trainer()
+    unbroken.fit(tmp_path / "unbroken")
+    interrupt(trainer(), tmp_path / "resumed")
+    resumed = trainer()
+    resumed.fit(tmp_path / "resumed")
+    assert_same_run(tmp_path / "unbroken", tmp_path / "resumed")
+    assert not cases.differing(unbroken.step.state(), resumed.step.state())
+
+
+def test_dropout_resumes_exactly(interrupt, tmp_path):
+    def trainer():
+        torch.manual_seed(0)
+        return cases.trainer(
+            network=torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(768, 3))
+        )
+
+    trainer().fit(tmp_path / "unbroken")
+    interrupt(trainer(), tmp_path / "resumed")
+    trainer().fit(tmp_path / "resumed")
+    assert_same_run(tmp_path / "unbroken", tmp_path / "resumed")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+def test_a_signal_saves_and_prints_the_command_to_go_on(number, tmp_path):
+    out = tmp_path / "my run; echo"
+    source = cases.save_npz(tmp_path / "data.npz")
+    process = cases.start("train", source, "--steps", 10**6, "--log-every", 1, "--out", out)
+    while process.poll() is None and not (out / "metrics.jsonl").exists():
+        time.sleep(0.05)
+    while process.poll() is None and not (out / "metrics.jsonl").read_text():
+        time.sleep(0.05)
+    process.send_signal(number)
+    printed = process.communicate(timeout=120)[1]
+    assert process.returncode == 128 + number and "Traceback" not in printed
+    assert shlex.split(printed.rpartition("To go on: ")[2]) == ["aatmatch", "train", "--resume", str(out)]
+    last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])["step"]
+    assert [path.name for path in (out / "checkpoints").iterdir()] == [f"step-{last:010}.safetensors"]
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(damage, cli, tmp_path):
+    run = ["train", cases.save_npz(tmp_path / "data.npz"), "--steps", 6, "--checkpoint-every", 2, "--log-every", 1]
+    assert cli(*run, "--out", tmp_path / "whole")[0] == 0
+    out = Path(shutil.copytree(tmp_path / "whole", tmp_path / "damaged"))
+    (out / "summary.json").unlink()
+    newest = out / "checkpoints" / "step-0000000006.safetensors"
+    content = newest.read_bytes()
+    newest.write_bytes(content[:-9] + (b"" if damage == "truncated" else bytes([content[-9] ^ 1]) + content[-8:]))
+
+    status, printed = cli("train", "--resume", out)
+    assert status == 0 and f"{newest} is damaged" in printed and "Going on from step 4" in printed
+    assert_same_run(tmp_path / "whole", out)
+
+    (out / "summary.json").unlink()
+    for path in (out / "checkpoints").iterdir():
+        path.write_bytes(b"")
+    with pytest.raises(InputError, match="Every checkpoint"):
+        resume(out, quiet=True)
+
+
+def test_a_run_of_the_first_format_opens_and_resumes(tmp_path):
+    """The folder was stored by version 0.1.0 and is never regenerated. It has a checkpoint at step 40 of 60."""
+    stored = Path(shutil.copytree(FIRST_FORMAT, tmp_path / "stored"))
+    run, moved = stored / "run", {"data.source": stored / "data.npz"}
+    finished = load_model(run)
+    assert finished.classes == ("0", "1", "2")
+    assert resume(run, moved, quiet=True).test_error == json.loads((run / "summary.json").read_text())["test_error"]
+
+    for name in ("summary.json", "model.safetensors"):
+        (run / name).unlink()
+    assert resume(run, moved, quiet=True).steps == 60
+    # Another processor rounds differently, so the end is close and need not be equal.
+    torch.testing.assert_close(
+        load_model(run).classifier.state_dict(), finished.classifier.state_dict(), atol=1e-5, rtol=0
+    )

@@ -1,0 +1,81 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.training import cases
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, aatmatch_fast.cli; assert not {'torch', 'numpy', 'pydantic'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=cases.ROOT)
+
+
+def test_train_evaluate_and_train_again(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, printed = cli("train", "digits", "--steps", 150)
+    (run,) = (tmp_path / "runs").iterdir()
+    summary = json.loads((run / "summary.json").read_text())
+    assert status == 0 and "mask rate" in printed and summary["test_error"] < 35, "chance is 90%"
+    assert (summary["labeled"], summary["backend"], summary["method"]) == (40, "fast", "aatmatch")
+    assert f"error {summary['test_error']:.2f}%" in cli("evaluate", run)[1]
+
+    before = cases.contents(run)
+    for again in (["digits", "--steps", 150], ["--resume", run], ["--config", run / "config.toml", "--out", run]):
+        status, printed = cli("train", *again)
+        assert status == 0 and "already finished" in printed
+    assert cases.contents(run) == before
+
+    assert cli("train", "--steps", 1, "--seed", 5, "--split", run / "split.json", "--out", "other")[0] == 0
+    assert (tmp_path / "other" / "split.json").read_text() == (run / "split.json").read_text()
+
+
+def test_the_baseline_trains_on_the_same_labels(cli, tmp_path):
+    source, run = cases.save_npz(tmp_path / "data.npz"), tmp_path / "run"
+    status, printed = cli("train", source, "--labels", 6, "--steps", 5, "--baseline", "--out", run)
+    alone = json.loads((run / "baseline" / "summary.json").read_text())
+    assert status == 0 and f"With the labels alone: {alone['test_error']:.2f}%" in printed
+    assert (alone["method"], alone["steps"]) == ("supervised", 5)
+    assert (run / "baseline" / "split.json").read_text() == (run / "split.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--set", "train.colour=3"], "train.colour"),
+        (["--set", "tau"], "section.key=value"),
+        (["--batch-size", 0], "train.batch_size = 0"),
+        (["--backend", "quick"], "train.backend"),
+        (["--model", "wrn-28"], "Unknown model"),
+        (["--method", "fixmach"], "Unknown method"),
+        (["--device", "cuda:63"], "no device cuda:63"),
+        (["no/such/folder"], "no/such/folder"),
+        (["--labels", 5000], "5,?000"),
+        (["--split", "missing.json"], "missing.json"),
+        (["--plugin", "missing.py"], "missing.py"),
+    ],
+)
+def test_a_mistake_exits_with_its_cause_and_writes_nothing(arguments, cause, cli, tmp_path):
+    status, printed = cli("train", *arguments, "--out", tmp_path / "run")
+    assert status == 2 and re.search(cause, printed) and len(printed) < 400
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_out_that_holds_something_else_is_left_alone(cli, tmp_path):
+    assert cli("train", "--steps", 2, "--out", tmp_path / "run")[0] == 0
+    (tmp_path / "thesis").mkdir()
+    (tmp_path / "thesis" / "config.toml").write_text("title = 'mine'")
+    before = cases.contents(tmp_path)
+    for out, cause in (
+        ("run", "train.steps was 2 and is now 3"),
+        ("thesis", "not a run"),
+        (".", "not a run"),
+        ("thesis/config.toml", "is a file"),
+        ("thesis/config.toml/run", "Cannot write"),
+    ):
+        status, printed = cli("train", "--steps", 3, "--out", tmp_path / out)
+        assert status == 2 and cause in printed
+    assert cases.contents(tmp_path) == before
+    assert cli("train", "--resume", tmp_path / "absent")[0] == cli("evaluate", tmp_path / "thesis")[0] == 2
