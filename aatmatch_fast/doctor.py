@@ -132,14 +132,14 @@ def _make_views(device: torch.device) -> Pairs:
     plan["operations"] = torch.randint(len(table), plan["operations"].shape).numpy()
     plan["operations"][0] = chain
     plan["shift_x"][1:], plan["shift_y"][1:], plan["cutout_side"][1:] = 3, -2, 9
-    arguments = (images, views.as_words(plan), views.as_words(table))
-    made = views.make_views(*(tensor.to(device) for tensor in arguments), channels_last=True)
+    words, operations = views.as_words(plan), views.as_words(table)
+    made = views.make_views(images.to(device), words.to(device), operations.to(device), channels_last=True)
 
     picture = ImageOps.mirror(Image.fromarray(images[0].numpy()))
     picture = ImageEnhance.Sharpness(picture).enhance(table["amount"][chain[0]] / views.BLEND_ONE)
     picture = ImageOps.equalize(ImageOps.autocontrast(picture))
     yield made[0], torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255
-    yield made, views.make_views(*arguments)
+    yield made, views.make_views(images, words, operations)
 
 
 def _norm_act(device: torch.device) -> Pairs:
