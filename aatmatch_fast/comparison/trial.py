@@ -32,14 +32,14 @@ class Trial:
 
     def run(self, quiet: bool) -> None:
         """Train or resume it, unless another process is doing so. A failure is recorded, and not raised."""
-        lock = FileLock(self._beside(".lock"), timeout=0)
+        lock = FileLock(self.folder.with_name(f".{self.folder.name}.lock"), timeout=0)
         try:
             lock.acquire()
         except Timeout:
             return
         trainer = None
         try:
-            self._beside(".failed").unlink(missing_ok=True)
+            self._failure_file.unlink(missing_ok=True)
             trainer = Trainer(self.cell.config, self.dataset, quiet=quiet)
             # The run keeps the name of its data, so that `evaluate` and `--resume` find it.
             trainer.config = trainer.config.replace({"data.source": self.cell.config.data.source})
@@ -47,7 +47,7 @@ class Trial:
         except Exception as error:
             if isinstance(error, Interrupted) or (isinstance(error, InputError) and trainer is None):
                 raise
-            write_atomically(self._beside(".failed"), f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")
+            write_atomically(self._failure_file, f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")
         finally:
             lock.release()
 
@@ -58,7 +58,7 @@ class Trial:
             if run.summary_file.exists() and run.model_file.exists():
                 summary = Summary.load(run.summary_file)
             else:
-                failure = self._beside(".failed").read_text(errors="replace").partition("\n")[0]
+                failure = self._failure_file.read_text(errors="replace").partition("\n")[0]
         except DamagedFile as error:
             failure = str(error)
         except FileNotFoundError:
@@ -67,8 +67,10 @@ class Trial:
         config = self.cell.config
         return Result(config.method.name, config.train.seed, self.cell.varied, self.folder, status, summary, failure)
 
-    def _beside(self, suffix: str) -> Path:
-        return self.folder.with_name(self.folder.name + suffix)
+    @property
+    def _failure_file(self) -> Path:
+        """Beside the folder, which must hold a run or nothing."""
+        return self.folder.with_suffix(".failed")
 
 
 def plan_trials(cells: list[Cell], runs: Path, dataset: data.Dataset | None) -> list[Trial]:

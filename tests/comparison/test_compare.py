@@ -106,6 +106,19 @@ def test_the_command_runs_the_grid_and_writes_its_three_files(source, tmp_path, 
         assert picture.convert("L").getextrema()[0] < 50
 
 
+def test_a_comparison_learns_digits(tmp_path, no_plot):
+    comparison = compare(
+        "digits",
+        out=tmp_path,
+        methods=["pi", "flexmatch"],
+        seeds=1,
+        seed=10,
+        steps=150,
+        mu=1,
+    )
+    assert [result.test_error < 40 for result in comparison.results] == [True, True]
+
+
 def test_a_finished_run_is_reused_when_its_data_moves_or_the_grid_grows(run, source):
     (first,) = run()
     before = written(first)
@@ -188,7 +201,7 @@ def test_shards_counted_from_one_cover_the_grid_too(run):
 
 def test_a_run_that_another_process_holds_is_left_to_it(run):
     pending = run(shard=(1, 2))[0]
-    with FileLock(f"{pending.folder}.lock"):
+    with FileLock(pending.folder.with_name(f".{pending.folder.name}.lock")):
         assert run() == [pending]
     assert not pending.folder.exists()
 
