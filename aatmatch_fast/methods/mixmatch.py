@@ -29,7 +29,7 @@ class MixMatch(Method):
 
     def __init__(self, settings: MixMatchSettings, task: Task) -> None:
         super().__init__(settings, task)
-        self.unlabeled_views = ("weak",) * settings.views
+        self.unlabeled_views = tuple("weak" for _ in range(settings.views))
 
     def forward(self, batch: Batch, context: Context) -> Losses:
         settings, labeled = self.settings, len(batch.labels)

@@ -40,7 +40,7 @@ class ReMixMatch(Method):
 
     def __init__(self, settings: ReMixMatchSettings, task: Task) -> None:
         super().__init__(settings, task)
-        self.unlabeled_views = ("weak",) + ("strong",) * settings.views
+        self.unlabeled_views = tuple("strong" if view else "weak" for view in range(1 + settings.views))
         self.align = Alignment(normalised(torch.tensor(task.label_counts, dtype=torch.float64)), settings.window)
         self.rotation_head = nn.Linear(self.feature_width(), 4)
 
