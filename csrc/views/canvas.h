@@ -51,10 +51,29 @@ struct Canvas {
 
   // The loops below copy what they use, so that the compiler knows that no store changes it.
   AATMATCH_TEAM void load(const uint8_t* image, bool flip, int shift_x, int shift_y) {
-    const int first = flip ? width - 1 - shift_x : shift_x, direction = flip ? -1 : 1;
-    Team::each_in({0, 0, width, height}, [=, *this](int x, int y) {
-      const int from = reflect(y + shift_y, height) * width + reflect(first + direction * x, width);
-      pixels[y * width + x] = pack<Channels>(image + from * Channels);
+    Team::each(count(), [=, *this](int64_t i) { spare[i] = pack<Channels>(image + i * Channels); });
+    if (flip) {
+      shift<-1>(shift_x, shift_y);
+    } else {
+      shift<1>(shift_x, shift_y);
+    }
+  }
+
+  // Column x is column `first + Direction * x` of the spare canvas. Of the columns, one run lies inside it
+  // and one is reflected, and each of the two is a plain copy, forwards or backwards.
+  template <int Direction>
+  AATMATCH_TEAM void shift(int shift_x, int shift_y) {
+    const int first = Direction > 0 ? shift_x : width - 1 - shift_x;
+    const int left = maximum(-shift_x, 0), right = minimum(width - shift_x, width);
+    copy_run<Direction>(left, right, first, shift_y);
+    const int begin = shift_x < 0 ? 0 : right, end = shift_x < 0 ? left : width;
+    copy_run<-Direction>(begin, end, reflect(first + Direction * begin, width) + Direction * begin, shift_y);
+  }
+
+  template <int Direction>
+  AATMATCH_TEAM void copy_run(int left, int right, int first, int shift_y) {
+    Team::each_in({left, 0, right, height}, [=, *this](int x, int y) {
+      pixels[y * width + x] = spare[reflect(y + shift_y, height) * width + first + Direction * x];
     });
   }
 

@@ -44,7 +44,7 @@ def apply(image, name, magnitude):
 
 
 def view(pixels, record, names):
-    """One record of a plan whose table holds the operations `names`, as float32 [channels, height, width]."""
+    """One record of a plan whose table holds the operations `names`, as uint8 [height, width, channels]."""
     source, flip, shift_x, shift_y, rows, left, top, side = record.item()
     height, width, channels = pixels[source].shape
     array = pixels[source][:, ::-1] if flip else pixels[source]
@@ -57,8 +57,9 @@ def view(pixels, record, names):
             image = apply(image, names[(row - 1) // MAGNITUDES], (row - 1) % MAGNITUDES)
         image.paste((128,) * channels, (left, top, left + side, top + side))
         array = np.array(image).reshape(height, width, channels)
-    return torch.from_numpy(array).permute(2, 0, 1).contiguous().float().div_(255)
+    return array
 
 
 def views(pixels, records, names):
-    return torch.stack([view(pixels, record, names) for record in records])
+    stacked = torch.from_numpy(np.stack([view(pixels, record, names) for record in records]))
+    return stacked.permute(0, 3, 1, 2).float().div_(255)

@@ -4,7 +4,6 @@ import io
 import subprocess
 import sys
 from contextlib import closing
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -48,8 +47,8 @@ def peak_after_an_epoch(count, **settings):
     ("setting", "flat"), [("storage=disk", True), ("pipeline=dali", True), ("storage=memory", False)]
 )
 def test_memory_when_the_set_grows_tenfold(setting, flat):
-    if "dali" in setting and not find_spec("nvidia.dali"):
-        pytest.skip("needs DALI")
+    if "dali" in setting:
+        pytest.importorskip("nvidia.dali")
     command = [sys.executable, "-m", "tests.augment.test_memory", *setting.split("=")]
     small, large = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[2]).split())
     assert large - small < 0.2 * GROWTH if flat else large - small > 0.8 * GROWTH

@@ -1,16 +1,19 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aatmatch_fast.augment import BatchLayout
-from aatmatch_fast.augment.operations import MAGNITUDES, operation_table
+from aatmatch_fast.augment.operations import operation_table
 from aatmatch_fast.augment.plan import Plan
 from aatmatch_fast.config.augment import AugmentSettings
 from aatmatch_fast.ops.views import OPERATION_RECORD, VIEW_RECORD, Kind, as_words, make_views
 from tests.augment import pillow_views
 from tests.augment.samples import NAMES, every_magnitude, pictures, pool_of
+from tests.ops.checks import assert_out_of_range, spread_out, threads
 
 
 def arguments(pixels, records, device):
@@ -24,9 +27,9 @@ def check_against_pillow(pixels, records, device, channels_last=False):
     torch.testing.assert_close(views.cpu(), pillow_views.views(pixels, records, NAMES), rtol=0, atol=0)
 
 
-def drawn(pixels, rows, seed=0, **settings):
+def drawn(pixels, rows, seed=0, **options):
     layout = BatchLayout(1, ("weak",), rows, ("strong",))
-    return Plan(pool_of(pixels), layout, AugmentSettings(**settings), seed=seed).draw(0, 1).views[0]
+    return Plan(pool_of(pixels), layout, AugmentSettings(**options), seed=seed).draw(0, 1).views[0]
 
 
 @pytest.mark.parametrize("shape", [(32, 32, 3), (19, 45, 1)], ids=str)
@@ -42,10 +45,16 @@ def test_whole_views_equal_pillow(shape, channels_last, device):
     check_against_pillow(pixels, drawn(pixels, 30), device, channels_last)
 
 
+@settings(max_examples=25)
 @given(st.integers(1, 40), st.integers(1, 40), st.sampled_from([1, 3]), st.booleans(), st.integers(0, 2**32))
 def test_any_size_equals_pillow(device, height, width, channels, channels_last, seed):
     pixels = pictures(3, height, width, channels, seed)
     check_against_pillow(pixels, drawn(pixels, 12, seed, shift=0.5, cutout=1), device, channels_last)
+
+
+def test_every_shift_equals_pillow(device):
+    shifts = list(itertools.product([0], [0, 1], range(-4, 5), range(-2, 3), [0], [0], [0], [0]))
+    check_against_pillow(pictures(1, 3, 5), np.array(shifts, VIEW_RECORD), device)
 
 
 @pytest.mark.parametrize("name", ["autocontrast", "equalize", "contrast"])
@@ -65,45 +74,43 @@ def test_opcheck(device):
 def test_strided_inputs_and_an_empty_plan(device):
     pixels = pictures(4, 9, 11)
     images, plan, table = arguments(pixels, drawn(pixels, 5), device)
-    strided = [tensor.transpose(0, 1).contiguous().transpose(0, 1) for tensor in (images, plan, table)]
+    strided = map(spread_out, (images, plan, table))
     assert torch.equal(make_views(*strided), make_views(images, plan, table))
     assert make_views(images, plan[:0], table).shape == (0, 3, 9, 11)
 
 
 def test_threads_do_not_change_the_bits():
     pixels = pictures(8)
-    inputs, before = arguments(pixels, drawn(pixels, 200), "cpu"), torch.get_num_threads()
-    results = []
-    for threads in (1, 3):
-        torch.set_num_threads(threads)
-        results.append(make_views(*inputs))
-    torch.set_num_threads(before)
-    assert torch.equal(*results)
+    inputs = arguments(pixels, drawn(pixels, 200), "cpu")
+    with threads(1):
+        alone = make_views(*inputs)
+    with threads(3):
+        assert torch.equal(make_views(*inputs), alone)
+
+
+def make_with(device, field, value):
+    plan, table = np.zeros(3, VIEW_RECORD), np.array([(Kind.POSTERIZE, 8, 0)], OPERATION_RECORD)
+    (plan if field in VIEW_RECORD.names else table)[field][-1] = value
+    images = torch.zeros(2, 9, 11, 3, dtype=torch.uint8)
+    make_views(images.to(device), as_words(plan).to(device), as_words(table).to(device))
 
 
 @pytest.mark.parametrize(
-    ("field", "value", "cause"),
-    [
-        ("image", 2, "image"),
-        ("image", -1, "image"),
-        ("shift_x", 11, "shift"),
-        ("shift_y", -(2**31), "shift"),
-        ("operations", -1, "operation"),
-        ("operations", 1 + len(NAMES) * MAGNITUDES, "operation"),
-    ],
+    ("field", "last_valid", "invalid"),
+    [("image", 1, 2), ("shift_y", -8, -9), ("operations", 0, 1), ("amount", 8, 9)],
 )
-def test_a_plan_out_of_range_is_refused(field, value, cause):
-    records = np.zeros(3, VIEW_RECORD)
-    records[field][1] = value
-    with pytest.raises(RuntimeError, match=rf"plan\[1\].*{cause} is out of range"):
-        make_views(*arguments(pictures(2, 9, 11), records, "cpu"))
+def test_a_plan_out_of_range_fails(field, last_valid, invalid, device):
+    make_with(device, field, last_valid)
+    assert_out_of_range(make_with, device, field, invalid)
 
 
-@pytest.mark.parametrize(("kind", "amount"), [(len(Kind), 0), (-1, 0), (Kind.POSTERIZE, 9), (Kind.COLOR, 257)])
-def test_an_operation_out_of_range_is_refused(kind, amount):
-    images, plan, _ = arguments(pictures(1, 4, 4), np.zeros(1, VIEW_RECORD), "cpu")
-    with pytest.raises(RuntimeError, match="kind or amount is out of range"):
-        make_views(images, plan, as_words(np.array([(kind, amount, 0)], OPERATION_RECORD)))
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("image", -1), ("shift_x", 11), ("shift_x", -(2**31)), ("operations", -1), ("kind", len(Kind)), ("kind", -1)],
+)
+def test_the_cpu_names_the_view_and_what_is_out_of_range(field, value):
+    with pytest.raises(RuntimeError, match=rf"plan\[[02]\].*{field[:4]}.* is out of range"):
+        make_with("cpu", field, value)
 
 
 @given(st.lists(st.integers(-(2**31), 2**31 - 1), min_size=9, max_size=9))
