@@ -3,7 +3,7 @@
 import itertools
 import os
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -101,12 +101,13 @@ def test_views_pipelines(race, record, device, tmp_path, case, source):
     expected = native()
     timings = race({"native": native})
 
-    def without_a_pause(rival):
+    def without_a_pause(rival, lap=1):
         assert (rival() - expected).abs().mean() < 2 / 255
-        alone = Race({"alone": rival}, device, turn_seconds=0.5)
+        alone = Race({"lap": lambda: [rival() for _ in range(lap)]}, device, turn_seconds=0.5)
         for _ in range(3):
             alone.round()
-        return alone.timings()["alone"]
+        timing = alone.timings()["lap"]
+        return replace(timing, ms=timing.ms / lap)
 
     feeds = {"native, disk": {"storage": "disk"}}
     if find_spec("nvidia") and find_spec("nvidia.dali"):
@@ -123,7 +124,8 @@ def test_views_pipelines(race, record, device, tmp_path, case, source):
         pin_memory=device.type == "cuda",
     )
     batches = iter(loader)
-    timings["pillow"] = without_a_pause(lambda: next(batches).to(device, non_blocking=True))
+    # The workers finish in bursts, so only whole laps of them are timed.
+    timings["pillow"] = without_a_pause(lambda: next(batches).to(device, non_blocking=True), lap=2 * workers)
     record(rivals={name: asdict(timing) for name, timing in timings.items()}, loader_workers=workers)
 
 

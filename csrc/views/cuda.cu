@@ -52,10 +52,12 @@ __device__ __forceinline__ void store(const Pixel* pixels, int count, bool chann
 }
 
 template <bool Shared>
-constexpr int kThreads = Shared ? 256 : 1024;
+constexpr int kThreads = Shared ? 256 : 768;  // 1,024 threads would leave each too few registers.
 
+// Without the second bound the compiler spills registers, to fit more blocks.
 template <int Channels, bool Shared>
-__global__ void __launch_bounds__(kThreads<Shared>) views_kernel(const Params p, Pixel* canvases) {
+__global__ void __launch_bounds__(kThreads<Shared>, Shared ? 3 : 1)
+    views_kernel(const Params p, Pixel* canvases) {
   using Team = Block<kThreads<Shared>>;
   __shared__ Levels levels;
   Pixel* const own = Shared ? dynamic_shared<Pixel>() : canvases + int64_t{blockIdx.x} * 2 * p.pixels();
