@@ -51,6 +51,7 @@ def run_norm(
         raise ValueError("a fused batch norm needs affine=True and a momentum that is not None")
     frozen = norm.training and not norm.track_running_stats
     running = (None,) * 3 if frozen else (norm.running_mean, norm.running_var, norm.num_batches_tracked)
+    moments = moments if uses_batch_statistics(norm) else None
     settings = uses_batch_statistics(norm), norm.momentum, norm.eps, slope, activate
     return native.norm_act.default(x, residual, moments, norm.weight, norm.bias, *running, *settings)
 
@@ -84,15 +85,16 @@ class _NormAct(torch.autograd.Function):
         return grad_x, grad_x if ctx.needs_input_grad[1] else None, None, grad_weight, grad_bias, None, None
 
 
-def _images(x: Tensor, wanted: bool = True) -> Tensor:
+def images_like(x: Tensor, wanted: bool = True) -> Tensor:
+    """An op's result, or the empty tensor that stands for one that is not wanted."""
     return torch.empty_like(x, memory_format=torch.channels_last) if wanted else x.new_empty(0)
 
 
 @torch.library.register_fake("aatmatch::norm_act")
 def _(x: Tensor, residual: Tensor | None, moments: Tensor | None, weight: Tensor, *others: Any) -> Any:
-    return _images(x, others[-1]), _images(x, residual is not None), weight.new_empty(4, x.shape[1])
+    return images_like(x, others[-1]), images_like(x, residual is not None), weight.new_empty(4, x.shape[1])
 
 
 @torch.library.register_fake("aatmatch::norm_act_backward")
 def _(grad: Tensor, x: Tensor, skip: Tensor | None, sums: Tensor | None, affine: Tensor, *others: Any) -> Any:
-    return _images(x), affine.new_empty(2, x.shape[1])
+    return images_like(x), affine.new_empty(2, x.shape[1])

@@ -16,7 +16,6 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kTile = 64;
-constexpr int kInFlight = 4;  // Rows that a thread asks for before it uses one.
 
 // A thread's place. `lanes` threads, a power of two up to a warp, cover the tile's part of one row.
 template <int N>
@@ -33,15 +32,28 @@ struct Place {
         channel(tile + threadIdx.x % lanes * N) {}
 };
 
-template <class T, int N>
-__device__ __forceinline__ Pack<T, N>& pack_at(T* data, int64_t i) {
-  return *reinterpret_cast<Pack<T, N>*>(data + i);
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> load(const T* from) {
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+
+template <int N, class T>
+__device__ __forceinline__ void store(T* to, Pack<T, N> pack) {
+  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+}
+
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> added(Pack<T, N> a, Pack<T, N> b) {
+#pragma unroll
+  for (int j = 0; j < N; ++j) a.at[j] = add(a.at[j], b.at[j]);
+  return a;
 }
 
 // Calls body(element, packs) for each of the thread's rows, with a pack of each input that is not null.
 template <bool Reversed, int N, class Params, class T, int Inputs, class Body>
 __device__ __forceinline__ void sweep(const Params& p, Place<N> place, const T* const (&inputs)[Inputs],
                                       Body body) {
+  constexpr int kInFlight = Inputs < 3 ? 4 : 3;  // Rows that a thread asks for before it uses one.
   if (place.channel >= p.channels) return;
   const int64_t stride = int64_t{gridDim.y} * place.height;
   const int64_t step = (Reversed ? -stride : stride) * p.channels;
@@ -54,7 +66,7 @@ __device__ __forceinline__ void sweep(const Params& p, Place<N> place, const T* 
 #pragma unroll
       for (int input = 0; input < Inputs; ++input) {
         if (row + k * stride < p.rows && inputs[input]) {
-          packs[k][input] = *reinterpret_cast<const Pack<T, N>*>(inputs[input] + first + k * step);
+          packs[k][input] = load<N>(inputs[input] + first + k * step);
         }
       }
     }
@@ -105,24 +117,20 @@ template <class T, int N, class Real = Wide<T>>
 __global__ void __launch_bounds__(kThreads, 1) gather_forward(const Forward<T> p, int lanes) {
   const Place<N> place(lanes);
   const int64_t first_row = int64_t{blockIdx.y} * place.height;
-  const auto pivot_of = [&](int64_t channel) {
-    if (channel >= p.channels) return Real(0);
-    const int64_t i = (p.rows - 1 - first_row) * p.channels + channel;
-    return widen(p.residual ? add(p.x[i], p.residual[i]) : p.x[i]);
-  };
-  const int64_t channel = place.tile + threadIdx.x % place.width;
-  Pool<Real> pool{pivot_of(channel)};
+  // The pivot is the first row that the block reads.
+  __shared__ Real pivot_of_channel[kTile];
+  const int64_t at = (p.rows - 1 - first_row) * p.channels + minimum(place.channel, p.channels - N);
+  const Pack<T, N> row = p.residual ? added(load<N>(p.x + at), load<N>(p.residual + at)) : load<N>(p.x + at);
   Real pivot[N], sum[N] = {}, squares[N] = {};
 #pragma unroll
-  for (int j = 0; j < N; ++j) pivot[j] = pivot_of(place.channel + j);
+  for (int j = 0; j < N; ++j) {
+    pivot[j] = widen(row.at[j]);
+    if (static_cast<int>(threadIdx.x) < lanes) pivot_of_channel[threadIdx.x * N + j] = pivot[j];
+  }
 
   sweep<true>(p, place, {p.x, p.residual}, [&](int64_t i, const auto& packs) {
     Pack<T, N> x = packs[0];
-    if (p.residual) {
-#pragma unroll
-      for (int j = 0; j < N; ++j) x.at[j] = add(x.at[j], packs[1].at[j]);
-      pack_at<T, N>(p.total, i) = x;
-    }
+    if (p.residual) store(p.total + i, x = added(x, packs[1]));
 #pragma unroll
     for (int j = 0; j < N; ++j) {
       const Real distance = widen(x.at[j]) - pivot[j];
@@ -132,10 +140,12 @@ __global__ void __launch_bounds__(kThreads, 1) gather_forward(const Forward<T> p
   });
 
   const int64_t stride = int64_t{gridDim.y} * place.height;
-  pool.count = p.rows / stride * place.height + clamp<int64_t>(p.rows % stride - first_row, 0, place.height);
-  pool.sum = sum_of_rows(sum, place);
-  pool.squares = sum_of_rows(squares, place);
+  const Real count =
+      p.rows / stride * place.height + clamp<int64_t>(p.rows % stride - first_row, 0, place.height);
+  const Real block_sum = sum_of_rows(sum, place), block_squares = sum_of_rows(squares, place);
+  const int64_t channel = place.tile + threadIdx.x;
   if (static_cast<int>(threadIdx.x) < place.width && channel < p.channels) {
+    const Pool<Real> pool{pivot_of_channel[threadIdx.x], count, block_sum, block_squares};
     pool.moments().store(p.moments + blockIdx.y * 3 * p.channels + channel, p.channels);
   }
 }
@@ -169,14 +179,10 @@ __global__ void __launch_bounds__(kThreads, 1) apply_forward(const Forward<T> p,
 
   sweep<false>(p, place, {p.x, p.residual}, [&](int64_t i, const auto& packs) {
     Pack<T, N> x = packs[0];
-    if (p.residual) {
-#pragma unroll
-      for (int j = 0; j < N; ++j) x.at[j] = add(x.at[j], packs[1].at[j]);
-      pack_at<T, N>(p.total, i) = x;
-    }
+    if (p.residual) store(p.total + i, x = added(x, packs[1]));
 #pragma unroll
     for (int j = 0; j < N; ++j) x.at[j] = narrow<T>(affine[j].activated(widen(x.at[j]), p.slope));
-    pack_at<T, N>(p.activated, i) = x;
+    store(p.activated + i, x);
   });
 }
 
@@ -250,7 +256,7 @@ __global__ void __launch_bounds__(kThreads, 1) apply_backward(const Backward<T> 
           correction[j].grad_x(affine[j], widen(packs[0].at[j]), widen(packs[1].at[j]), p.slope);
       grad_x.at[j] = narrow<T>(p.skip ? grad + widen(packs[2].at[j]) : grad);
     }
-    pack_at<T, N>(p.grad_x, i) = grad_x;
+    store(p.grad_x + i, grad_x);
   });
 }
 

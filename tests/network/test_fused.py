@@ -35,9 +35,7 @@ def test_matches_the_plain_network(device, name, mode):
 def test_bfloat16_is_as_accurate_as_stock_autocast(device, mode):
     fused, plain = networks("wrn-16-2")
     inputs = [images(7, 3, 16, 16)]
-    found, stock = (
-        outcome(network, inputs, mode, device, autocast=torch.bfloat16) for network in (fused, plain)
-    )
+    found, stock = (outcome(network, inputs, mode, device, autocast=torch.bfloat16) for network in (fused, plain))
     assert_as_good_as(found, stock, outcome(plain, inputs, mode, dtype=torch.float64))
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from aatmatch_fast.ops.library import native
 from aatmatch_fast.ops.norm_act import norm_act
 from tests.network.oracle import MODES, assert_as_good_as, assert_within, images, outcome, randomised
+from tests.ops.checks import threads
 
 
 class Layer(nn.Module):
@@ -68,9 +69,7 @@ def test_statistics_are_accurate_far_from_zero(device, mean):
     norm_act(x.to(device), norm, 0.1)
     variance, exact_mean = torch.var_mean(x.double(), (0, 2, 3))
     torch.testing.assert_close(norm.running_mean.cpu().double(), exact_mean, rtol=2e-7, atol=0)
-    torch.testing.assert_close(
-        norm.running_var.cpu().double(), variance, rtol=1e-8 * abs(mean) + 2e-6, atol=0
-    )
+    torch.testing.assert_close(norm.running_var.cpu().double(), variance, rtol=1e-8 * abs(mean) + 2e-6, atol=0)
 
 
 def test_a_constant_channel_gives_the_bias(device):
@@ -89,12 +88,9 @@ def test_a_nan_stays_in_its_channel(device):
 def test_same_bits_on_every_run_and_thread_count(device):
     fused, _ = layers(32)
     inputs = [images(13, 32, 32, 32) for _ in range(2)]
-    first, threads = outcome(fused, inputs, "train", device), torch.get_num_threads()
-    try:
-        torch.set_num_threads(3)
+    first = outcome(fused, inputs, "train", device)
+    with threads(3):
         assert_within(outcome(fused, inputs, "train", device), first, 0)
-    finally:
-        torch.set_num_threads(threads)
 
 
 def test_images_that_are_not_aligned(device):
@@ -133,7 +129,7 @@ def test_refuses(x, options, residual, message):
         norm_act(x, nn.BatchNorm2d(4, **options), 0.1, residual)
 
 
-def test_registration(device):
+def test_opcheck(device):
     x, residual = (images(3, 8, 5, 5).to(device) for _ in range(2))
     state = nn.BatchNorm2d(8).to(device).state_dict().values()
     for given_residual, activate in [(residual, True), (None, True), (None, False)]:
