@@ -4,6 +4,7 @@ import copy
 import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from aatmatch_fast import _C, __version__, hardware, ops, reference
 from aatmatch_fast.augment.operations import operation_table
 from aatmatch_fast.config.augment import AugmentSettings
 from aatmatch_fast.config.optimizer import OptimizerSettings
-from aatmatch_fast.ops import views
+from aatmatch_fast.ops import conv, views
 from aatmatch_fast.ops.norm_act import norm_act
 from aatmatch_fast.ranks import Ranks
 from aatmatch_fast.training import generators
@@ -27,13 +28,18 @@ Pairs = Iterator[tuple[Tensor, Tensor]]
 
 EXACT = 0.0
 FLOAT32 = 1e-5
+FLOAT16 = 2e-3
 
 
 @dataclass(frozen=True)
 class Finding:
     op: str
-    passed: bool
+    verdict: Literal["ok", "FAILED", "not used"]
     detail: str
+
+
+class NotUsed(Exception):
+    """The op is not meant for this device."""
 
 
 def describe(device: torch.device) -> dict[str, str]:
@@ -60,10 +66,13 @@ def examine(device: torch.device) -> Iterator[Finding]:
             with generators.forked(device):
                 generators.seed(device, 0)
                 error = torch.stack([_relative_error(*pair) for pair in check(device)]).max().item()
-        except (RuntimeError, ValueError) as failure:
-            yield Finding(op, False, str(failure))
+        except NotUsed as reason:
+            yield Finding(op, "not used", str(reason))
+        except Exception as failure:
+            yield Finding(op, "FAILED", f"{type(failure).__name__}: {failure}")
         else:
-            yield Finding(op, error <= bound, f"relative error {error:.1e}, at most {bound:.0e}" if error else "equal")
+            detail = f"relative error {error:.1e}, at most {bound:.0e}" if error else "equal"
+            yield Finding(op, "ok" if error <= bound else "FAILED", detail)
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> Tensor:
@@ -157,6 +166,27 @@ def _norm_act(device: torch.device) -> Pairs:
     yield from zip(*results, strict=True)
 
 
+def _conv_chain(device: torch.device) -> Pairs:
+    try:
+        conv.check_runnable(device, torch.float16)
+    except ValueError as reason:
+        raise NotUsed(reason) from None
+    for channels in conv.CHANNELS:
+        images = torch.randn(3, 2, channels, 5, 5, device=device).half()
+        weights = torch.randn(channels, channels, 3, 3, device=device).half() / 16
+        results = []
+        for dtype, wide in ((torch.float16, torch.float32), (torch.float64, torch.float64)):
+            x, residual, grad = images.to(dtype).unbind()
+            norm, weight = nn.BatchNorm2d(channels, device=device, dtype=wide), weights.to(wide)
+            leaves = [x.requires_grad_(), weight.requires_grad_(), *norm.parameters()]
+            if dtype == torch.float16:
+                out, _ = conv.conv_chain(x, residual, [conv.Layer(norm, 0.1, weight)])
+            else:
+                out = F.conv2d(F.leaky_relu(norm(x), 0.1), weight, padding=1) + residual
+            results.append([out, *torch.autograd.grad(out, leaves, grad)])
+        yield from zip(*results, strict=True)
+
+
 CHECKS: dict[str, tuple[Callable[[torch.device], Pairs], float]] = {
     "masked_cross_entropy": (_masked_cross_entropy, FLOAT32),
     "update_class_counts": (_update_class_counts, EXACT),
@@ -164,4 +194,5 @@ CHECKS: dict[str, tuple[Callable[[torch.device], Pairs], float]] = {
     "fused_update": (_fused_update, FLOAT32),
     "make_views": (_make_views, EXACT),
     "norm_act": (_norm_act, FLOAT32),
+    "conv_chain": (_conv_chain, FLOAT16),
 }

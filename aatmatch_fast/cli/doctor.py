@@ -16,7 +16,7 @@ def doctor(device: Device = "auto") -> None:
     print()
     passed = True
     for finding in examine(chosen):
-        print(f"{finding.op:<22}{'ok' if finding.passed else 'FAILED'}: {finding.detail}", flush=True)
-        passed &= finding.passed
+        print(f"{finding.op:<22}{finding.verdict}: {finding.detail}", flush=True)
+        passed &= finding.verdict != "FAILED"
     if not passed:
         raise Exit(1)

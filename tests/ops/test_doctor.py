@@ -11,7 +11,7 @@ from aatmatch_fast.ops import library
 def test_a_sound_build_passes(device):
     result = CliRunner().invoke(app, ["doctor", "--device", device.type])
     assert result.exit_code == 0, result.output
-    assert result.output.count("ok: ") >= len(doctor.CHECKS)
+    assert result.output.count("ok: ") + result.output.count("not used: ") == len(doctor.CHECKS)
     assert ("nvcc" in result.output) == library.HAS_CUDA
 
 
@@ -29,12 +29,14 @@ def refuse(*arguments):
     [
         (lambda *arguments: reference.adversarial_step(*arguments) + 1e-7, "relative error"),
         (lambda x_adv, *others: x_adv * math.nan, "relative error nan"),
-        (refuse, "no kernel image"),
+        (refuse, "RuntimeError: no kernel image"),
     ],
 )
 def test_a_broken_op_fails_and_the_rest_are_still_checked(monkeypatch, broken, report):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(ops, "adversarial_step", broken)
     result = CliRunner().invoke(app, ["doctor", "--device", "cpu"])
     assert result.exit_code == 1
     assert f"FAILED: {report}" in result.output
-    assert result.output.count("ok: ") == len(doctor.CHECKS) - 1
+    assert result.output.count("ok: ") == len(doctor.CHECKS) - 2
+    assert "not used: fused convolutions need a Hopper GPU" in result.output
