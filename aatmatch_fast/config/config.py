@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import tomli_w
 from pydantic import SerializeAsAny, ValidationError
@@ -62,14 +62,14 @@ class Config(Section):
         super().__init__(**_sections(layers.stack([usual, *chosen], method)))
 
     @classmethod
-    def from_flat(cls, settings: Mapping[str, Any]) -> Self:
+    def from_flat(cls, settings: Mapping[str, Any]) -> "Config":
         """Exactly these settings, by dotted key, with no recipe beneath them."""
         return cls.model_construct(**_sections(settings))
 
     def flat(self) -> dict[str, Any]:
         return layers.flatten(self.model_dump(mode="json"))
 
-    def replace(self, settings: Mapping[str, Any]) -> Self:
+    def replace(self, settings: Mapping[str, Any]) -> "Config":
         """A copy with these settings changed. Another method starts from its own defaults."""
         method = settings.get("method.name", self.method.name)
         return self.from_flat(layers.stack([self.flat()], method) | dict(settings))

@@ -67,7 +67,7 @@ def load_model(run: str | Path, network: nn.Module | None = None) -> TrainedMode
             outline.load_state_dict(weights, assign=True)
             with torch.random.fork_rng([]):
                 network = models.build(facts.network, len(facts.classes), facts.image)
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.to(memory_format=torch.channels_last)
         network.load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(f"The weights in {path} do not fit the network: {str(error)[:300]}") from None

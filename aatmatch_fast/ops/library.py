@@ -25,8 +25,7 @@ def not_differentiable(name: str) -> None:
 
 def _refuse_gpu(*args: object, **kwargs: object) -> NoReturn:
     raise RuntimeError(
-        "This build of aatmatch-fast has no CUDA kernels. "
-        "Install it again with nvcc on PATH, or use the CPU or the reference backend."
+        "This build of aatmatch-fast has no CUDA kernels. Install it again with nvcc on PATH, or use the CPU."
     )
 
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,15 +39,13 @@ class AatMatchReference:
         self.momentum_model = copy.deepcopy(self.student).eval().requires_grad_(False)
         self.table = torch.full((self.pool_size,), -1, device=parameters[0].device)
         self.counts = self.table.new_zeros(self.classes)
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": self.weight_decay},
             {"params": [p for p in parameters if p.ndim <= 1]},
         ]
         self.optimizer = torch.optim.SGD(groups, self.lr, momentum=0.9, nesterov=True)
 
-    def step(
-        self, x_weak: Tensor, y: Tensor, u_weak: Tensor, u_strong: Tensor, index: Tensor
-    ) -> dict[str, Tensor]:
+    def step(self, x_weak: Tensor, y: Tensor, u_weak: Tensor, u_strong: Tensor, index: Tensor) -> dict[str, Tensor]:
         """Train on one batch, whose unlabeled rows are the pool's at `index`. Returns the loss terms."""
         terms = self.losses(x_weak, y, u_weak, u_strong, index)
         self.optimizer.zero_grad()
@@ -54,9 +53,7 @@ class AatMatchReference:
         self.update()
         return {name: term.detach() for name, term in terms.items()}
 
-    def losses(
-        self, x_weak: Tensor, y: Tensor, u_weak: Tensor, u_strong: Tensor, index: Tensor
-    ) -> dict[str, Tensor]:
+    def losses(self, x_weak: Tensor, y: Tensor, u_weak: Tensor, u_strong: Tensor, index: Tensor) -> dict[str, Tensor]:
         labeled, unlabeled = len(x_weak), len(u_weak)
 
         # Eq. 2, 3: count the momentum model's confident predictions, and scale each class by its count.
@@ -91,9 +88,7 @@ class AatMatchReference:
 
     def untracked(self, images: Tensor) -> Tensor:
         """The student in training mode, with its running statistics going to copies that are thrown away."""
-        return functional_call(
-            self.student, {name: b.clone() for name, b in self.student.named_buffers()}, images
-        )
+        return functional_call(self.student, {name: b.clone() for name, b in self.student.named_buffers()}, images)
 
     @torch.no_grad()
     def update(self) -> None:

@@ -9,7 +9,7 @@ from aatmatch_fast.config.optimizer import OptimizerSettings
 from aatmatch_fast.ops.fused_update import fused_update
 from aatmatch_fast.ranks import Ranks
 from aatmatch_fast.training.flat_buffer import FlatBuffer
-from aatmatch_fast.training.update import averaged_pairs, decays, trainable
+from aatmatch_fast.training.update import averaged_pairs, decays, initial_state, trainable
 
 
 class FusedUpdate:
@@ -30,7 +30,7 @@ class FusedUpdate:
         for tensor in (*self._parameters, *self._twins, *self._twins.values()):
             _close_gaps(tensor)
         self._names = list(named)
-        self._state = {parameter: _initial_state(parameter, settings) for parameter in self._parameters}
+        self._state = {p: initial_state(p, settings, p.device) for p in self._parameters}
         self._settings = settings
         self._rule: str = settings.name
         if settings.name == "sgd" and settings.momentum > 0:
@@ -107,13 +107,6 @@ class _Exchange:
         if self._buffers:
             torch._foreach_copy_(self._buffers, self._statistics)
         return self._gradients
-
-
-def _initial_state(parameter: Tensor, settings: OptimizerSettings) -> dict[str, Tensor]:
-    if settings.name == "sgd":
-        return {"momentum_buffer": torch.zeros_like(parameter)}
-    moments = {slot: torch.zeros_like(parameter) for slot in ("exp_avg", "exp_avg_sq")}
-    return moments | {"step": parameter.new_zeros((), dtype=torch.float64)}
 
 
 def _close_gaps(tensor: Tensor) -> None:

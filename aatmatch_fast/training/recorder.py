@@ -17,13 +17,13 @@ class Recorder:
     def __init__(self, folder: RunFolder | None, tensorboard: bool) -> None:
         self.folder = folder
         self.largest_mask_rate: float | None = None
-        self._checkpoints = folder and Checkpoints(folder.checkpoints)
+        self._checkpoints = None if folder is None else Checkpoints(folder.checkpoints)
         self._board_type = _summary_writer() if tensorboard else None
         self._board: Any = None
         self._log: TextIO | None = None
 
     def checkpoint(self, say: Callable[[str], None]) -> Checkpoint | None:
-        return self._checkpoints and self._checkpoints.newest(say)
+        return None if self._checkpoints is None else self._checkpoints.newest(say)
 
     def begin(self, start: int) -> None:
         """Go on after step `start`. Later lines are dropped, since those steps are about to be repeated."""

@@ -94,7 +94,7 @@ def _modules(step: Step) -> list[tuple[str, nn.Module]]:
 def _host_state(step: Step) -> dict[str, Any]:
     state: dict[str, Any] = {
         "Python's random generator": random.getstate(),
-        "NumPy's random generator": repr(np.random.get_state(legacy=False)["state"]),  # type: ignore[call-overload]
+        "NumPy's random generator": repr(np.random.get_state(legacy=False)["state"]),
     }
     if step.device.type != "cpu":
         state["torch's CPU generator"] = torch.get_rng_state().numpy().tobytes()

@@ -46,12 +46,13 @@ class Step:
 
         self.student = student.to(device, dtype).train()
         if config.model.channels_last:
-            self.student.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.student.to(memory_format=torch.channels_last)
         self.momentum_model = copy.deepcopy(self.student).eval().requires_grad_(False)
 
         head = student.head()
+        features = None if head is None else head.in_features
         label_counts = tuple(np.bincount(pool.labels[pool.labels != UNLABELED], minlength=classes).tolist())
-        task = Task(classes, len(pool), label_counts, train.batch_size, train.mu, head and head.in_features)
+        task = Task(classes, len(pool), label_counts, train.batch_size, train.mu, features)
         self.method = methods.find(config.method.name)(config.method, task).to(device, dtype)
 
         self._parameters = list(trainable(self.student, self.method).values())

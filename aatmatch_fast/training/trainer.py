@@ -14,10 +14,12 @@ from torch import nn
 from aatmatch_fast import data
 from aatmatch_fast.config.config import Config
 from aatmatch_fast.config.layers import IN_MEMORY
+from aatmatch_fast.errors import InputError
 from aatmatch_fast.hardware import cudnn_tuned, device_name, explained_memory_errors, find_device
 from aatmatch_fast.inference.evaluation import score
 from aatmatch_fast.inference.model_file import TrainedModel, load_model, save_model
 from aatmatch_fast.models.classifier import Classifier
+from aatmatch_fast.ops.library import HAS_CUDA
 from aatmatch_fast.ranks import Ranks
 from aatmatch_fast.report import write_report
 from aatmatch_fast.training import defaults, generators, student, summary
@@ -51,6 +53,10 @@ class Trainer:
         self._began = time.monotonic()
         self.device = find_device(config.train.device)
         if self.device.type == "cuda":
+            if not HAS_CUDA:
+                raise InputError(
+                    "This build has no CUDA kernels. Install again with nvcc on PATH, or add --device cpu."
+                )
             torch.cuda.set_device(self.device)
         self.ranks = Ranks.join(self.device)
         self._console = Console(
@@ -77,7 +83,7 @@ class Trainer:
             classifier = student.plain_classifier(config, self.dataset, network)
             self._plain = copy.deepcopy(classifier).to(self.device)
             if config.model.channels_last:
-                self._plain.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                self._plain.to(memory_format=torch.channels_last)
             classes = len(self.dataset.classes)
             self.step = Step(config, student.fused(classifier, config), self.pool, classes, self.device, self.ranks)
         self.model = self._as_model(self.step.momentum_model)

@@ -34,6 +34,14 @@ def decays(parameter: Tensor) -> bool:
     return parameter.ndim > 1
 
 
+def initial_state(parameter: Tensor, settings: OptimizerSettings, counting_on: torch.device) -> dict[str, Tensor]:
+    """A parameter's optimiser state, under `torch.optim`'s names."""
+    if settings.name == "sgd":
+        return {"momentum_buffer": torch.zeros_like(parameter)}
+    moments = {slot: torch.zeros_like(parameter) for slot in ("exp_avg", "exp_avg_sq")}
+    return moments | {"step": torch.zeros((), device=counting_on, dtype=torch.float64)}
+
+
 def averaged_pairs(student: nn.Module, momentum_model: nn.Module) -> list[tuple[Tensor, Tensor]]:
     """Each tensor of the student's state, once, with its twin in the momentum model."""
     twins = momentum_model.state_dict(keep_vars=True)
@@ -68,10 +76,7 @@ class PlainUpdate:
             self._optimizer = adam(groups, settings.lr, (settings.momentum, settings.beta2), settings.eps)
         # torch.optim would make these at the first step, too late for a checkpoint to be copied into them.
         for parameter in self._parameters.values():
-            slots = ["momentum_buffer"] if settings.name == "sgd" else ["exp_avg", "exp_avg_sq"]
-            self._optimizer.state[parameter] = {slot: torch.zeros_like(parameter) for slot in slots}
-            if settings.name != "sgd":
-                self._optimizer.state[parameter]["step"] = torch.zeros((), dtype=torch.float64)
+            self._optimizer.state[parameter] = initial_state(parameter, settings, torch.device("cpu"))
 
     @torch.no_grad()
     def __call__(self, gradients: Sequence[Tensor | None], lr: Tensor, momentum: Tensor) -> None:

@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 from aatmatch_fast import Config, InputError
 from aatmatch_fast.config.layers import recipe_names
+from tests.training.cases import ROOT
 
 
 def test_a_flag_beats_the_file_and_the_file_beats_the_defaults(tmp_path):
@@ -92,3 +95,8 @@ def test_a_damaged_file_gives_settings_or_a_clear_error(tmp_path, lines, junk):
         assert Config(file=tmp_path / "config.toml").to_toml()
     except InputError as error:
         assert 10 < len(str(error)) < 500
+
+
+def test_the_settings_page_is_current():
+    written = subprocess.run([sys.executable, "-m", "scripts.settings_page"], capture_output=True, check=True, cwd=ROOT)
+    assert written.stdout == (ROOT / "docs" / "settings.md").read_bytes()

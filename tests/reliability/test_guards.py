@@ -80,7 +80,7 @@ def test_a_full_disk_says_what_to_do_and_the_run_goes_on_later(tmp_path, monkeyp
         if (tmp_path / "checkpoints" / "step-0000000004.safetensors.partial").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with monkeypatch.context() as patch, pytest.raises(TrainingError, match="No space left.*Free some space"):
+    with monkeypatch.context() as patch, pytest.raises(TrainingError, match=r"No space left.*Free some space"):
         patch.setattr(os, "fsync", sync)
         cases.trainer(checkpoint_every=2).fit(tmp_path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-0000000002.safetensors"]
