@@ -65,10 +65,10 @@ def _copy(tile):
 
 @triton.jit
 def _spread(tile, taps, above, level, below):
-    """Add one column of taps of an input row to the output rows below it, level with it and above it."""
-    below = tl.dot(tile, taps[0], below, input_precision="ieee")
+    """Add one column of taps of an input row to the output rows above it, level with it and below it."""
+    above = tl.dot(tile, taps[2], above, input_precision="ieee")
     level = tl.dot(tile, taps[1], level, input_precision="ieee")
-    return tl.dot(tile, taps[2], above, input_precision="ieee"), level, below
+    return above, level, tl.dot(tile, taps[0], below, input_precision="ieee")
 
 
 @triton.jit
@@ -99,9 +99,9 @@ def forward(
     scale, shift = _folded_norm(affine, inputs, C, SLOPE)
 
     zero = tl.zeros((SLOTS, CHANNELS), tl.float32)
-    above, level, mean, squares = zero, zero, zero, zero
+    level, below, mean, squares = zero, zero, zero, zero
     for row in tl.range(H, num_stages=STAGES):
-        below = zero
+        above, level, below = _copy(level), _copy(below), zero
         for tap in tl.static_range(3):
             within = (column + tap > 0) & (column + tap <= W)
             source = x + (pixel * C + inputs) + (row * W + tap - 1) * C
@@ -109,9 +109,8 @@ def forward(
             above, level, below = _spread(tile, taps[tap], above, level, below)
         at = pixel * C + outputs + (row - 1) * (W * C)
         mean, squares = _store_output(above, out, residual, at, real & (row > 0), row, mean, squares)
-        above, level = _copy(level), _copy(below)
     at = pixel * C + outputs + (H - 1) * (W * C)
-    mean, squares = _store_output(above, out, residual, at, real, H, mean, squares)
+    mean, squares = _store_output(level, out, residual, at, real, H, mean, squares)
 
     if moments is not None:
         slots = tl.minimum(images * W - block * SLOTS, SLOTS).to(tl.float32)
@@ -177,9 +176,9 @@ def input_gradient(
         offset = -gain * share * tl.load(next_totals + outputs) - tilt * tl.load(next_affine + outputs)
 
     zero = tl.zeros((SLOTS, CHANNELS), tl.float32)
-    above, level, plain, weighted = zero, zero, zero, zero
+    level, below, plain, weighted = zero, zero, zero, zero
     for row in tl.range(H, num_stages=STAGES):
-        below = zero
+        above, level, below = _copy(level), _copy(below), zero
         for tap in tl.static_range(3):
             within = (column + tap > 0) & (column + tap <= W)
             source = pixel * C + outputs + (row * W + tap - 1) * C
@@ -190,9 +189,8 @@ def input_gradient(
             above, level, below = _spread(tile, taps[tap], above, level, below)
         at, inside = pixel * C + inputs + (row - 1) * (W * C), real & (row > 0)
         plain, weighted = _store_gradient(above, x, grad_norm, at, inside, norm, SLOPE, plain, weighted)
-        above, level = _copy(level), _copy(below)
     at = pixel * C + inputs + (H - 1) * (W * C)
-    plain, weighted = _store_gradient(above, x, grad_norm, at, real, norm, SLOPE, plain, weighted)
+    plain, weighted = _store_gradient(level, x, grad_norm, at, real, norm, SLOPE, plain, weighted)
 
     part = sums + block * (2 * C) + inputs
     tl.store(part, tl.sum(plain, 0)[None, :])
