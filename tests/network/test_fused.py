@@ -1,4 +1,7 @@
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,3 +73,18 @@ def test_a_traced_step_is_fused_and_replays():
     torch.testing.assert_close(fused.state_dict(), plain.state_dict())
     assert "batch_norm" not in trace.code
     assert "leaky_relu" not in trace.code
+
+
+def test_large_activations_reuse_their_memory():
+    """It changes the allocator, so it gets a process of its own. A result here has 8,192 pages."""
+    program = """
+import resource, torch
+from aatmatch_fast.models.fused import FusedNormAct
+norm, x = FusedNormAct(32), torch.ones(256, 32, 32, 32).permute(0, 3, 1, 2)
+for _ in range(20):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    norm(x)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    faults = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2]).split()
+    assert min(map(int, faults)) < 10
