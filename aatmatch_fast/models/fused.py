@@ -24,7 +24,8 @@ def fuse(network: nn.Module, level: Literal["norm", "conv"]) -> nn.Module:
     wide = {"norm": FusedWideResNet, "conv": ConvFusedWideResNet}
     if level not in wide:
         raise unknown("fusion", level, list(wide))
-    classes = {NormAct: FusedNormAct} | dict.fromkeys([WideResNet, *wide.values()], wide[level])
+    classes: dict[type, type] = dict.fromkeys([WideResNet, *wide.values()], wide[level])
+    classes[NormAct] = FusedNormAct
     if level == "conv" and not any(
         type(module) in classes and isinstance(module, WideResNet) and any(map(_has_kernels, module.blocks))
         for module in network.modules()

@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from aatmatch_fast.errors import InputError
+from aatmatch_fast.hardware import cudnn_tuned
 from aatmatch_fast.models import NETWORKS
 from aatmatch_fast.models.fused import fuse
 from aatmatch_fast.models.wide_resnet import WideResNet
@@ -25,6 +26,7 @@ def test_matches_the_plain_network(interpreter, mode, width):
     assert_within(found, outcome(plain, inputs, mode, dtype=torch.float64), 1e-5, 1e-7)
 
 
+@cudnn_tuned(deterministic=True)
 def test_a_trace_holds_the_kernels_and_replays(triton_device, half):
     network = fuse(randomised(WideResNet(5, depth=10)).to(triton_device), "conv")
 

@@ -216,7 +216,8 @@ def weight_gradient(
 
     top = tl.zeros((WINDOW, CHANNELS), tl.float32)
     middle, bottom = top, top
-    for block in range(tl.program_id(1), tl.cdiv(images * W, SLOTS), tl.num_programs(1)):
+    block = tl.program_id(1)
+    while block * SLOTS < images * W:  # Triton 3.6's interpreter fails on a `range` with such bounds.
         pixel, column, real = _slots(block, images, H, W, SLOTS)
         tap = window // C
         inside = real & (tap < 3) & (column + tap > 0) & (column + tap <= W)
@@ -231,6 +232,7 @@ def weight_gradient(
             middle = tl.dot(grad, level, middle, input_precision="ieee")
             bottom = tl.dot(grad, below, bottom, input_precision="ieee")
             above, level = _copy(level), below
+        block += tl.num_programs(1)
 
     entry = first + tl.arange(0, WINDOW)[:, None]
     target = partial + tl.program_id(1) * (9 * C * C) + (entry % C * 9 + 2 - entry // C) * C + inputs
