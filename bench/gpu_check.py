@@ -21,17 +21,19 @@ ROOT = Path(__file__).resolve().parents[1]
 KERNEL_TESTS = ["tests/ops", "tests/augment", "tests/network"]
 ON_THE_GPU = ["-k", "(cuda or gpu or graph) and not shim and not dali"]
 BENCHMARKS = {
-    "step": ["bench/test_step.py", "-k", "test_profile or (test_step and wrn-28-2)"],
+    "step": ["bench/test_step.py::test_step[wrn-28-2-reference]", "bench/test_step.py::test_profile"],
+    "tuned": ["bench/test_step.py::test_step[wrn-28-2-tuned]"],
+    "tuned-float16": ["bench/test_step.py::test_step[wrn-28-2-float16]"],
     "conv-step": ["bench/test_step.py::test_fused_convolutions"],
     "ops": [f"bench/test_{op}.py" for op in ("masked_cross_entropy", "update_class_counts", "adversarial_step")],
     "views": ["bench/test_views.py"],
     "startup": ["bench/test_startup.py"],
-    "wide-step": ["bench/test_step.py::test_step[wrn-28-8]"],
+    "wide-step": ["bench/test_step.py", "-k", "wrn-28-8"],
     "conv": ["bench/test_conv.py"],
     "layers": ["bench/test_norm_act.py", "bench/test_fused_update.py"],
     "methods": ["bench/test_methods.py", "bench/test_step.py::test_other_sizes"],
 }
-USUAL = ["build", "tests", "step", "conv-step", "ops", "views", "startup"]
+USUAL = ["build", "tests", "step", "conv-step", "ops", "views", "startup", "tuned"]
 PARTS = ["build", "tests", "sanitizer", *BENCHMARKS, "accuracy"]
 
 
@@ -75,8 +77,13 @@ class Check:
         return passed
 
     def sanitizer(self) -> bool:
-        tests = [sys.executable, "-m", "pytest", "-q", *KERNEL_TESTS, *ON_THE_GPU]
-        options = ["--error-exitcode=1", "--kernel-name=kns=aatmatch"]
+        """Without torch's cache of memory, which hides overruns but which a capture needs.
+
+        Child processes are left out, since tests start them in order to trip a device-side assertion.
+        """
+        chosen = "cuda and not (graph or captur or replay or compil or shim or dali)"
+        tests = [sys.executable, "-m", "pytest", "-q", *KERNEL_TESTS, "-k", chosen]
+        options = ["--error-exitcode=1", "--target-processes=application-only", "--kernel-name=kns=aatmatch"]
         self.results["sanitizer"] = {
             tool: self.run("compute-sanitizer", f"--tool={tool}", *options, *tests, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
             for tool in ("memcheck", "racecheck")
@@ -92,11 +99,12 @@ class Check:
             self.results.setdefault("benchmarks", {}).update(measured.pop("benchmarks"))
             self.results |= measured
         for model in ("wrn-28-2", "wrn-28-8"):
-            if rivals := self.results.get("benchmarks", {}).get(f"step[{model}]", {}).get("rivals"):
-                ms = {name: timing["ms"] for name, timing in rivals.items()}
-                tuned = min(value for name, value in ms.items() if name.startswith("tuned"))
-                best = {"fast": ms["fast"], "tuned": tuned, "reference": ms["reference"]}
-                self.results.setdefault("step_ms", {})[model] = best
+            races = [facts for name, facts in self.results.get("benchmarks", {}).items() if f"step[{model}" in name]
+            for rival in ("fast", "tuned", "reference"):
+                if times := [race["rivals"][rival]["ms"] for race in races if rival in race.get("rivals", ())]:
+                    # The rival gets its best precision, and the fast path its worst race.
+                    best = max(times) if rival == "fast" else min(times)
+                    self.results.setdefault("step_ms", {}).setdefault(model, {})[rival] = best
         return passed
 
     def accuracy(self) -> bool:
@@ -134,7 +142,7 @@ class Check:
         for name, outcome in self.results["parts"].items():
             print(f"{name:<12}{'passed' if outcome['passed'] else 'FAILED':<8}{outcome['seconds']:>5} s")
         for model, ms in self.results.get("step_ms", {}).items():
-            ratios = ", ".join(f"{ms[rival] / ms['fast']:.2f}× {rival}" for rival in ("tuned", "reference"))
+            ratios = ", ".join(f"{ms[rival] / ms['fast']:.2f}× {rival}" for rival in ms if rival != "fast")
             print(f"{model:<12}{ms['fast']:.2f} ms a step, {ratios}")
 
 
@@ -159,6 +167,8 @@ def main() -> None:
     )
     options.commit = options.commit or subprocess.getoutput("git describe --always --dirty 2>/dev/null") or "unknown"
 
+    import pydantic  # noqa: F401  Training needs these two, which GPU images seldom have.
+    import tomli_w  # noqa: F401
     import torch
 
     if options.device == "cuda" and not torch.cuda.is_available():

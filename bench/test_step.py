@@ -17,51 +17,48 @@ def fresh_compiler():
         yield
 
 
-def stock_rivals(reference, device, classes, compile):
-    """Stock steps from the reference's first weights and views, in each precision worth trying."""
-    batch = reference.step.feed.batch(reference.step.number)
-    best = torch.bfloat16 if hardware.has_bfloat16(device) else torch.float32
-    kinds = {"tuned": (best, True)} if compile else {}
-    if device.type == "cpu":
-        kinds["eager"] = (best, False)
-    elif compile:
-        kinds["tuned float16"] = (torch.float16, True)
-    return {
-        name: TunedStep(copy.deepcopy(reference.step.student), batch, classes, reference.pool_size, *kind)
-        for name, kind in kinds.items()
-    }
-
-
-def run_race(race, record, device, classes, *, compile, **options):
+def run_race(race, record, device, classes, against, **options):
+    """The fast step against these rivals, all from the same first weights and views."""
     reference = TimedStep(device, classes=classes, backend="reference", **options)
     reference.step.feed.prepare(0)
-    rivals = {
-        "fast": TimedStep(device, classes=classes, **options),
-        **stock_rivals(reference, device, classes, compile),
-    }
-    reference()
-    expected, peaks = reference.loss, {"reference": peak_megabytes(reference, device)}
+    batch = reference.step.feed.batch(reference.step.number)
+
+    def stock(dtype, compile):
+        return TunedStep(copy.deepcopy(reference.step.student), batch, classes, reference.pool_size, dtype, compile)
+
+    def with_default_cudnn():
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=True):
+            reference()
+
+    best = torch.bfloat16 if hardware.has_bfloat16(device) else torch.float32
+    rivals = {"fast": TimedStep(device, classes=classes, **options)}
+    if against != "reference":
+        rivals["tuned"] = stock(torch.float16 if against == "float16" else best, compile=True)
+    elif device.type == "cpu":
+        rivals["eager"] = stock(best, compile=False)
+
+    with_default_cudnn()
+    expected, peaks = reference.loss, {}
     for name, rival in rivals.items():
         rival()
         assert float(rival.loss) == pytest.approx(expected, rel=0.02), name
         peaks[name] = peak_megabytes(rival, device)
         if device.type == "cuda":
             rival.capture()
+    if against == "reference":
+        rivals["reference"], peaks["reference"] = with_default_cudnn, peak_megabytes(with_default_cudnn, device)
     record(peak_mb=peaks, batch_size=options["batch_size"])
-
-    def with_default_cudnn():
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=True):
-            reference()
-
-    rounds = 11 if device.type == "cuda" else 3
-    race(rivals | {"reference": with_default_cudnn}, rounds=rounds)
+    race(rivals, rounds=11 if device.type == "cuda" else 3)
 
 
+@pytest.mark.parametrize("against", ["reference", "tuned", "float16"])
 @pytest.mark.parametrize("model", ["wrn-28-2", "wrn-28-8"])
-def test_step(model, race, record, device):
-    """The paper's batch, except that a CPU takes WRN-28-8 at a sixteenth of it."""
+def test_step(model, against, race, record, device):
+    """The paper's batch, except that a CPU takes WRN-28-8 at a sixteenth of it. `float16` is `tuned` in that type."""
+    if against == "float16" and device.type == "cpu":
+        pytest.skip("float16 is a rival on a GPU only")
     classes, batch_size = (10, 64) if model == "wrn-28-2" else (100, 64 if device.type == "cuda" else 4)
-    run_race(race, record, device, classes, compile=True, model=model, batch_size=batch_size)
+    run_race(race, record, device, classes, against, model=model, batch_size=batch_size)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +73,7 @@ def test_step(model, race, record, device):
 )
 def test_other_sizes(model, shape, classes, batch_size, mu, race, record, device):
     sizes = {"shape": shape, "batch_size": batch_size * (8 if device.type == "cuda" else 1), "mu": mu}
-    run_race(race, record, device, classes, compile=False, model=model, settings={"model.pretrained": False}, **sizes)
+    run_race(race, record, device, classes, "reference", model=model, settings={"model.pretrained": False}, **sizes)
 
 
 def test_fused_convolutions(race, device):

@@ -15,7 +15,7 @@ labeled, pool = 50, 1400
 
 model = nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-curriculum = Curriculum(pool, classes=10, epsilon=0.1, floor=0.9)  # A module: put it in your checkpoint.
+curriculum = Curriculum(pool, classes=10, epsilon=0.03, floor=0.95)  # A module: put it in your checkpoint.
 
 for _ in range(300):
     index = torch.randint(pool, (128,))
@@ -26,7 +26,7 @@ for _ in range(300):
     curriculum.update(logits.detach(), index)  # ops.update_class_counts
     thresholds, step_sizes = curriculum()
     (gradient,) = torch.autograd.grad(F.cross_entropy(logits, guess), clean)
-    attacked = ops.adversarial_step(clean.detach(), clean.detach(), gradient, guess, step_sizes, radius=0.1)
+    attacked = ops.adversarial_step(clean.detach(), clean.detach(), gradient, guess, step_sizes, radius=0.03)
 
     loss = F.cross_entropy(model(images[:labeled]), labels[:labeled])
     loss = loss + ops.masked_cross_entropy(model(attacked), guess, confidence, thresholds)

@@ -31,7 +31,7 @@ def train(
         else:
             folder = resume
             summary = runs.resume(folder, flags.settings())
-        alone = runs.train_baseline(folder) if baseline and summary.test_error is not None else None
+        alone = runs.train_baseline(folder, flags.settings()) if baseline and summary.test_error is not None else None
     except Interrupted as stop:
         plugins = [word for path in flags.plugin or [] for word in ("--plugin", str(path))]
         command = shlex.join(["aatmatch", "train", "--resume", str(folder), *plugins, *["--baseline"] * baseline])

@@ -56,9 +56,11 @@ class Config(Section):
         named_recipe = recipe is not None or len(chosen) > 1
         chosen.append(given)
         if not named_recipe:
-            chosen = layers.read_recipe(layers.default_recipe(layers.stack(chosen))) + chosen
+            chosen = layers.default_layers(layers.stack(chosen)) + chosen
         method = str(layers.stack(chosen).get("method.name", DEFAULT_METHOD))
         usual = {"method.name": method, **methods.find(method).usual}
+        if "method.name" in given:
+            chosen[:-1] = [_without_others_settings(layer, method) for layer in chosen[:-1]]
         super().__init__(**_sections(layers.stack([usual, *chosen], method)))
 
     @classmethod
@@ -76,6 +78,13 @@ class Config(Section):
 
     def to_toml(self) -> str:
         return tomli_w.dumps({"format": layers.FORMAT, **self.model_dump(mode="json", exclude_none=True)})
+
+
+def _without_others_settings(layer: layers.Layer, method: str) -> layers.Layer:
+    """One file can serve several methods, each of which takes the `[method]` keys that it has."""
+    keys = {name: {f"method.{key}" for key in kind.Settings.model_fields} for name, kind in methods.METHODS.items()}
+    others = set().union(*keys.values()) - keys[method]
+    return {key: value for key, value in layer.items() if key not in others}
 
 
 def _sections(settings: Mapping[str, Any]) -> dict[str, Any]:

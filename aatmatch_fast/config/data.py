@@ -16,6 +16,8 @@ class DataSettings(Section):
     """A file that lists the labeled images: a run's `split.json`, or a `.npy` of indices."""
     image_size: int | None = Field(default=None, ge=8, le=1024)
     """The side that images are resized to. Unset, it follows from the data."""
+    largest_side: int | None = Field(None, ge=8, le=1024)
+    """With no `image_size`, larger images are scaled down to this. Unset, it suits the network and the device."""
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour. Unset, it follows from the data."""
     pixel_range: tuple[float, float] | None = None

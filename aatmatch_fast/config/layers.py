@@ -73,13 +73,14 @@ def anchor_paths(layer: Layer, folder: Path) -> Layer:
     }
 
 
-def default_recipe(given: Layer) -> str:
-    """The recipe beneath a run that names none."""
+def default_layers(given: Layer) -> list[Layer]:
+    """What lies beneath a run that names no recipe."""
     source = given.get("data.source", "digits")
-    if source in NAMED_SETS:
-        return source
-    pretrained = str(given.get("model.name")).startswith(TIMM_PREFIX) and given.get("model.pretrained", True)
-    return "fine-tune" if pretrained else "own-images"
+    layers = read_recipe(source if source in NAMED_SETS else "own-images")
+    if not (str(given.get("model.name")).startswith(TIMM_PREFIX) and given.get("model.pretrained", True)):
+        return layers
+    about_the_data = {key: value for key, value in stack(layers).items() if key.startswith(("data.", "augment."))}
+    return [*read_recipe("fine-tune"), about_the_data if source in NAMED_SETS else {}]
 
 
 def stack(layers: list[Layer], method: str | None = None) -> Layer:

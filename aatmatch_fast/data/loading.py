@@ -27,13 +27,14 @@ KEPT_BYTES = 2 << 30
 """Decoded files stay in memory if together they take no more than this."""
 
 _SMALLEST_SIDE = 8
+_LARGEST_SIDE = 224
 _UNREADABLE_NAMED = 100
 
 
-def load(settings: DataSettings, *, largest_side: int = 224) -> Dataset:
-    """Read and check a source. Unless `settings.image_size` is set, no side exceeds `largest_side`."""
+def load(settings: DataSettings) -> Dataset:
+    """Read and check a source."""
     listing = _list(settings.source)
-    dataset = _build(listing, settings, largest_side)
+    dataset = _build(listing, settings)
     if settings.source in NAMES:
         return dataset  # Repeats and all, so that results compare with published ones.
     # Packed sets are often somebody else's, and several well-known ones give an image two labels.
@@ -50,17 +51,21 @@ def from_arrays(
     channels: Literal[1, 3] | None = None,
     pixel_range: tuple[float, float] | None = None,
     channel_axis: Literal["first", "last"] | None = None,
-    largest_side: int = 224,
+    largest_side: int | None = None,
 ) -> Dataset:
     """A data set from NumPy arrays or tensors, with every row kept. The label -1 means unlabeled.
 
     The keywords are those of `DataSettings`.
     """
     settings = DataSettings(
-        image_size=image_size, channels=channels, pixel_range=pixel_range, channel_axis=channel_axis
+        image_size=image_size,
+        channels=channels,
+        pixel_range=pixel_range,
+        channel_axis=channel_axis,
+        largest_side=largest_side,
     )
     listing = arrays.list_arrays({"train": (images, labels), "test": (test_images, test_labels)})
-    return _build(listing, settings, largest_side)
+    return _build(listing, settings)
 
 
 def load_evaluation(
@@ -122,14 +127,14 @@ def _list(source: str) -> Listing[Any]:
     raise InputError(f"{source} is not a folder, a .csv file or an .npz file")
 
 
-def _build(listing: Listing[Any], settings: DataSettings, largest_side: int) -> Dataset:
+def _build(listing: Listing[Any], settings: DataSettings) -> Dataset:
     # What is wrong with the labels is said before any time goes on the images.
     classes = find_classes(listing.labels.get("train", ()), listing.class_order)
     labels = {split: number_labels(names, classes, split) for split, names in listing.labels.items()}
     open_all = _open_arrays if isinstance(listing.images["train"], np.ndarray) else _open_files
     notes = [*listing.notes, *lookalike_notes(classes)]
     sets, rows = {}, {}
-    for split, images in open_all(listing.images, settings, largest_side).items():
+    for split, images in open_all(listing.images, settings).items():
         usable, unreadable = _readable(images)
         notes += unreadable
         if split != "train":
@@ -143,24 +148,24 @@ def _build(listing: Listing[Any], settings: DataSettings, largest_side: int) -> 
     return _with_every_class(dataset)
 
 
-def _open_arrays(splits: dict[str, NDArray[Any]], settings: DataSettings, largest_side: int) -> dict[str, Images]:
+def _open_arrays(splits: dict[str, NDArray[Any]], settings: DataSettings) -> dict[str, Images]:
     splits = {split: arrays.channels_last(images, settings.channel_axis) for split, images in splits.items()}
     pool = splits["train"]
     _check_range_applies(settings, deep=pool.dtype != np.uint8)
-    format = _choose_format([pool.shape[1:]], settings, largest_side)
+    format = _choose_format([pool.shape[1:]], settings)
     format = replace(format, window=settings.pixel_range or arrays.choose_window(pool))
     return {split: arrays.prepare_array(images, format, f"{split} image") for split, images in splits.items()}
 
 
-def _open_files(splits: dict[str, Files], settings: DataSettings, largest_side: int) -> dict[str, Images]:
-    format = _choose_format(sample_shapes(splits["train"]), settings, largest_side)
+def _open_files(splits: dict[str, Files], settings: DataSettings) -> dict[str, Images]:
+    format = _choose_format(sample_shapes(splits["train"]), settings)
     keep = _fits(sum(map(len, splits.values())), format)
     opened = {split: FileImages(files, format, keep=keep) for split, files in splits.items()}
     pool = opened["train"]
     pool.scan("Reading training images")
     if pool.has_colour and format.channels == 1 and settings.channels is None:
         # The sample was all grey, but the pool is not.
-        return _open_files(splits, settings.model_copy(update={"channels": 3}), largest_side)
+        return _open_files(splits, settings.model_copy(update={"channels": 3}))
     _check_range_applies(settings, deep=bool(pool.extents))
     window = window_around(list(pool.extents.values())) if pool.extents and not format.window else None
     for split, images in opened.items():
@@ -171,8 +176,9 @@ def _open_files(splits: dict[str, Files], settings: DataSettings, largest_side: 
     return dict(opened)
 
 
-def _choose_format(shapes: Sequence[Sequence[int]], settings: DataSettings, largest_side: int) -> ImageFormat:
+def _choose_format(shapes: Sequence[Sequence[int]], settings: DataSettings) -> ImageFormat:
     """Images of one shape keep their proportions. Mixed ones become squares of their median area."""
+    largest_side = settings.largest_side or _LARGEST_SIDE
     shapes = shapes or [(largest_side, largest_side, 3)]
     height, width, _ = shapes[0]
     if any(tuple(shape[:2]) != (height, width) for shape in shapes):

@@ -14,17 +14,20 @@ from aatmatch_fast.models.pretrained import published_settings
 
 
 def load_data(config: Config, device: torch.device) -> data.Dataset:
-    """The data at the largest size that this network trains on in reasonable time on this device."""
-    settings, name = config.data, config.model.name or ""
-    if settings.source == IN_MEMORY:
+    if config.data.source == IN_MEMORY:
         raise InputError("This run trains on data from Python. Pass the data to Trainer again.")
-    if not name.startswith(TIMM_PREFIX):
-        return data.load(settings, largest_side=64 if device.type == "cuda" else 32)
-    published = published_settings(name.removeprefix(TIMM_PREFIX))
-    side = published.input_size[-1]
-    if published.fixed_input_size and settings.image_size is None:
-        settings = settings.model_copy(update={"image_size": side})
-    return data.load(settings, largest_side=side if device.type == "cuda" else 64)
+    return data.load(config.replace(_image_sizes(config, device)).data)
+
+
+def _image_sizes(config: Config, device: torch.device) -> dict[str, Any]:
+    """The largest size that this network trains on in reasonable time on this device."""
+    name, gpu, size = config.model.name or "", device.type == "cuda", config.data.image_size
+    largest = 64 if gpu else 32
+    if name.startswith(TIMM_PREFIX):
+        published = published_settings(name.removeprefix(TIMM_PREFIX))
+        side = published.input_size[-1]
+        largest, size = side if gpu else 64, size or (side if published.fixed_input_size else None)
+    return {"data.largest_side": config.data.largest_side or largest, "data.image_size": size}
 
 
 def complete(config: Config, dataset: data.Dataset, device: torch.device, own_network: bool) -> Config:
@@ -42,8 +45,8 @@ def complete(config: Config, dataset: data.Dataset, device: torch.device, own_ne
     batch_size = train.batch_size or (16 if not gpu else 32 if pretrained else 64)
 
     decided: dict[str, Any] = {"model.name": name, "train.batch_size": batch_size}
-    if format.height == format.width and 8 <= format.height <= 1024:
-        decided["data.image_size"] = format.height
+    if config.data.source != IN_MEMORY:
+        decided |= _image_sizes(config, device)
     if train.steps is None and train.minutes is None:
         epochs, least, most = _LENGTHS[pretrained, gpu]
         steps = min(max(epochs * len(dataset.train) // (batch_size * train.mu), least), most)

@@ -70,14 +70,16 @@ class _HostWatch(TorchDispatchMode):
         if op.overloadpacket in (aten._to_copy, aten.copy_):
             crosses = any(tensor.device != result.device for tensor in inputs)
             return "a tensor is copied between the host and the device" if crosses else None
-        if op.overloadpacket is aten.lift_fresh and result.ndim > 0:
+        if op.overloadpacket is aten.lift_fresh and (result.ndim > 0 or result.device.type != "cpu"):
             return "a tensor is built from Python values"
         if not any(tensor.device == self.device for tensor in inputs):
             return None
         if torch.Tag.data_dependent_output in op.tags:
             return "a tensor is read on the host, as by .item() or an if"
-        if op.overloadpacket is aten.index:
+        if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
             masked = any(index is not None and index.dtype == torch.bool for index in args[1])
+            # `x[mask] = 0.5` is a masked fill.
+            masked &= op.overloadpacket is aten.index or args[2].numel() > 1 or args[2].device.type != "cpu"
             return "indexing with a mask gives a shape that depends on the data" if masked else None
         if torch.Tag.dynamic_output_shape in op.tags:
             return f"{op.overloadpacket} gives a shape that depends on the data"

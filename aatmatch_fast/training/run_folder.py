@@ -79,7 +79,8 @@ class RunFolder:
         if changes:
             more = f"; and {len(changes) - 4} more" * (len(changes) > 4)
             raise InputError(
-                f"{self.path} holds a different run: {'; '.join(changes[:4])}{more}. Choose another --out."
+                f"{self.path} holds a different run: {'; '.join(changes[:4])}{more}. "
+                "Choose another --out, or go on with that run with --resume alone."
             )
 
     def describe(self, config: Config, fingerprint: Mapping[str, str], split: str) -> None:

@@ -22,7 +22,9 @@ def default_folder(config: Config) -> Path:
 
 def train(config: Config, out: str | Path, *, quiet: bool = False) -> Summary:
     """Train into the folder `out`, or go on with the run there if it has these settings and this data."""
-    RunFolder(out).stored_config()  # A folder that cannot be used is refused before the data is read.
+    stored = RunFolder(out).stored_config()
+    if stored is not None and config.train.precision == "auto":  # A requeued job may land on other hardware.
+        config = config.replace({"train.precision": stored.train.precision})
     return Trainer(config, quiet=quiet).fit(out)
 
 
@@ -33,10 +35,11 @@ def resume(run: str | Path, settings: Mapping[str, Any] | None = None, *, quiet:
     return Trainer(_stored(folder).replace(given_settings({}, settings or {})), quiet=quiet, split=split).fit(run)
 
 
-def train_baseline(run: str | Path, *, quiet: bool = False) -> Summary:
+def train_baseline(run: str | Path, settings: Mapping[str, Any] | None = None, *, quiet: bool = False) -> Summary:
     """Train a run's twin on its labeled images alone, for as many steps, into its `baseline` folder."""
     folder = RunFolder(run)
-    config = _stored(folder).replace({"method.name": "supervised", "train.minutes": None})
+    free = {key: value for key, value in given_settings({}, settings or {}).items() if key in FREE_SETTINGS}
+    config = _stored(folder).replace(free | {"method.name": "supervised", "train.minutes": None})
     return Trainer(config, quiet=quiet, split=folder.split_file).fit(folder.path / "baseline")
 
 

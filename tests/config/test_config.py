@@ -49,6 +49,18 @@ def test_a_recipe_keeps_its_settings_on_other_data():
     assert Config("photos", recipe="cifar10-40").method.threshold_floor == 0
 
 
+def test_a_pretrained_network_is_fine_tuned_on_a_named_set_too():
+    config = Config("digits", model="timm/resnet18.a1_in1k")
+    assert (config.optimizer.name, config.train.steps) == ("adamw", None)
+    assert (config.data.labels, config.augment.flip) == (40, False)
+
+
+def test_one_file_serves_several_methods(tmp_path):
+    (tmp_path / "run.toml").write_text("[method]\ntau = 0.5\nepsilon = 0.1")
+    assert Config(file=tmp_path / "run.toml", method="fixmatch").method.tau == 0.5
+    assert Config(file=tmp_path / "run.toml", method="supervised").method.name == "supervised"
+
+
 def test_a_length_or_a_split_replaces_its_rival():
     config = Config(minutes=2, split="split.json")
     assert config.train.steps is None and config.data.labels is None

@@ -10,10 +10,11 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from aatmatch_fast import InputError, load_model, methods, resume
+from aatmatch_fast import Config, InputError, load_model, methods, resume, train, train_baseline
 from aatmatch_fast.errors import Interrupted
 from aatmatch_fast.training.progress import ProgressDisplay
 from tests.reliability.processes import exit_code, spawn
@@ -170,3 +171,16 @@ def test_a_run_of_the_first_format_opens_and_resumes(tmp_path):
     torch.testing.assert_close(
         load_model(run).classifier.state_dict(), finished.classifier.state_dict(), atol=1e-5, rtol=0
     )
+
+
+def test_a_run_goes_on_with_other_hardware_and_moved_data(tmp_path, monkeypatch):
+    images, labels = cases.stripes(side=96)
+    np.savez(tmp_path / "data.npz", images=images[:36, :48], labels=labels[:36])
+    config = Config(tmp_path / "data.npz", steps=2, device="cpu")
+    for has_bfloat16 in (False, True):
+        monkeypatch.setattr("aatmatch_fast.training.defaults.has_bfloat16", lambda _, has=has_bfloat16: has)
+        assert train(config, tmp_path / "run", quiet=True).precision == "fp32"
+    assert "largest_side = 32" in (tmp_path / "run" / "config.toml").read_text()
+
+    moved = (tmp_path / "data.npz").rename(tmp_path / "moved.npz")
+    assert train_baseline(tmp_path / "run", {"data.source": moved}, quiet=True).method == "supervised"

@@ -60,7 +60,7 @@ def test_the_defaults_follow_from_the_data_and_the_device(side, device, model, b
     few, many = (
         defaults.complete(config, cases.dataset(count, side=side), torch.device(device), False) for count in (24, 4000)
     )
-    assert (few.model.name, few.train.batch_size, few.data.image_size) == (model, batch_size, side)
+    assert (few.model.name, few.train.batch_size) == (model, batch_size)
     assert few.train.steps < many.train.steps
 
 

@@ -126,7 +126,7 @@ def attacks(monkeypatch):
 def assert_exercised(metrics, moves):
     assert 0 < metrics["mask_rate"] < 1
     assert (moves > 0).float().mean() > 0.5
-    assert moves.max() == pytest.approx(8 / 255, abs=1e-7), "three steps of 4/255 were clipped to the radius"
+    assert moves.max().item() == pytest.approx(8 / 255, abs=1e-7), "three steps of 4/255 were clipped to the radius"
 
 
 @pytest.fixture

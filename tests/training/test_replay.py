@@ -13,6 +13,7 @@ from aatmatch_fast.training import generators
 from aatmatch_fast.training.graph import launcher
 from aatmatch_fast.training.rehearsal import rehearsal, replay_obstacle
 from aatmatch_fast.training.replay_check import ReplayError
+from tests.reliability.processes import exit_code, spawn
 from tests.training import cases
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -55,6 +56,7 @@ FAULTS = {
     "rebound buffer": (rebound_buffer, r"Replay and eager steps differ.*method\.level"),
     "item": (lambda self, losses: losses.max().item(), "read on the host"),
     "mask": (lambda self, losses: losses[losses > 0].mean(), "shape that depends on the data"),
+    "masked write": (lambda self, losses: losses.clone().index_put_([losses > -1], losses).sum(), "depends on the"),
     "nonzero": (lambda self, losses: losses.nonzero().sum(), "shape that depends on the data"),
     "host values": (lambda self, losses: torch.tensor([1.0, 2.0]).sum(), "built from Python values"),
     "host random": (lambda self, losses: random.random(), "Python's random generator"),
@@ -135,6 +137,26 @@ def test_a_network_that_cannot_be_captured_runs_eagerly_and_says_so_once():
     step, said = cases.trainer(network=Counting(), device="cuda").step, []
     assert launcher(step, said.append) is step
     assert len(said) == 1 and "network.seen" in said[0]
+
+
+class Waiting(nn.Sequential):
+    """Breaks a capture in a way that no rehearsal sees."""
+
+    def forward(self, images):
+        torch.cuda.synchronize()
+        return super().forward(images)
+
+
+def train_after_a_failed_capture():
+    step, said = cases.trainer(network=Waiting(nn.Flatten(), nn.Dropout(), nn.Linear(768, 3)), device="cuda").step, []
+    assert launcher(step, said.append) is step and len(said) == 1
+    step.advance()
+    assert step.number == 1 and step.meter.failed_step() is None
+
+
+@needs_gpu
+def test_training_goes_on_after_a_cuda_capture_that_fails():
+    assert exit_code(spawn(train_after_a_failed_capture)) == 0
 
 
 @needs_gpu
