@@ -14,7 +14,7 @@ from aatmatch_fast.comparison.grid import Cell
 from aatmatch_fast.comparison.results import Result, Status
 from aatmatch_fast.comparison.source import source_digest
 from aatmatch_fast.config.config import Config
-from aatmatch_fast.config.layers import TIMM_PREFIX
+from aatmatch_fast.config.model import TIMM_PREFIX
 from aatmatch_fast.errors import InputError, Interrupted
 from aatmatch_fast.hardware import find_device
 from aatmatch_fast.storage import DamagedFile, write_atomically

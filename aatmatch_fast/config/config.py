@@ -11,13 +11,14 @@ from aatmatch_fast import methods
 from aatmatch_fast.config import layers
 from aatmatch_fast.config.augment import AugmentSettings
 from aatmatch_fast.config.data import DataSettings
-from aatmatch_fast.config.model import ModelSettings
+from aatmatch_fast.config.model import TIMM_PREFIX, ModelSettings
 from aatmatch_fast.config.optimizer import OptimizerSettings
 from aatmatch_fast.config.options import given_settings
 from aatmatch_fast.config.section import Section
 from aatmatch_fast.config.train import TrainSettings
 from aatmatch_fast.errors import InputError, unknown
 from aatmatch_fast.methods.base import MethodSettings
+from aatmatch_fast.models.pretrained import has_batch_norm
 
 DEFAULT_METHOD = "aatmatch"
 
@@ -56,7 +57,7 @@ class Config(Section):
         named_recipe = recipe is not None or len(chosen) > 1
         chosen.append(given)
         if not named_recipe:
-            chosen = layers.default_layers(layers.stack(chosen)) + chosen
+            chosen = _default_layers(layers.stack(chosen)) + chosen
         method = str(layers.stack(chosen).get("method.name", DEFAULT_METHOD))
         usual = {"method.name": method, **methods.find(method).usual}
         if "method.name" in given:
@@ -78,6 +79,17 @@ class Config(Section):
 
     def to_toml(self) -> str:
         return tomli_w.dumps({"format": layers.FORMAT, **self.model_dump(mode="json", exclude_none=True)})
+
+
+def _default_layers(given: layers.Layer) -> list[layers.Layer]:
+    """What lies beneath a run that names no recipe."""
+    source, model = given.get("data.source", "digits"), str(given.get("model.name"))
+    named = layers.read_recipe(source) if source in layers.NAMED_SETS else []
+    if not (model.startswith(TIMM_PREFIX) and given.get("model.pretrained", True)):
+        return named or layers.read_recipe("own-images")
+    fine_tuning = "fine-tune" if has_batch_norm(model.removeprefix(TIMM_PREFIX)) else "fine-tune-gently"
+    about_the_data = {key: value for key, value in layers.stack(named).items() if key.startswith(("data.", "augment."))}
+    return [*layers.read_recipe(fine_tuning), about_the_data]
 
 
 def _without_others_settings(layer: layers.Layer, method: str) -> layers.Layer:

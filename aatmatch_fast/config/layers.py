@@ -16,7 +16,6 @@ FORMAT = 1
 LARGEST_FILE = 1 << 16
 MOST_DOTS = 500  # In a line. The parser's time and memory grow as the square of a dotted key's length.
 NAMED_SETS = ("digits", "cifar10", "cifar100", "svhn")
-TIMM_PREFIX = "timm/"
 IN_MEMORY = "<python>"
 """What a run's config has for its source when the data was passed from Python."""
 RECIPES = resources.files("aatmatch_fast") / "recipes"
@@ -71,16 +70,6 @@ def anchor_paths(layer: Layer, folder: Path) -> Layer:
         for key, value in paths.items()
         if isinstance(value, str | Path) and value not in (*NAMED_SETS, IN_MEMORY)
     }
-
-
-def default_layers(given: Layer) -> list[Layer]:
-    """What lies beneath a run that names no recipe."""
-    source = given.get("data.source", "digits")
-    layers = read_recipe(source if source in NAMED_SETS else "own-images")
-    if not (str(given.get("model.name")).startswith(TIMM_PREFIX) and given.get("model.pretrained", True)):
-        return layers
-    about_the_data = {key: value for key, value in stack(layers).items() if key.startswith(("data.", "augment."))}
-    return [*read_recipe("fine-tune"), about_the_data if source in NAMED_SETS else {}]
 
 
 def stack(layers: list[Layer], method: str | None = None) -> Layer:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from aatmatch_fast.config.section import Section
 
+TIMM_PREFIX = "timm/"
 CUSTOM = "custom"
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import nn
 
-from aatmatch_fast.config.layers import TIMM_PREFIX
+from aatmatch_fast.config.model import TIMM_PREFIX
 from aatmatch_fast.data.image_set import ImageFormat
 from aatmatch_fast.errors import unknown
 from aatmatch_fast.models.pi import laine_network, tutorial_network

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from aatmatch_fast.data.image_set import ImageFormat
@@ -21,6 +22,14 @@ def published_settings(name: str) -> Any:
     if settings is None:
         raise unknown("timm network", name, timm.list_pretrained())
     return settings
+
+
+def has_batch_norm(name: str) -> bool:
+    published_settings(name)
+    import timm
+
+    with torch.device("meta"):
+        return any(isinstance(module, nn.BatchNorm2d) for module in timm.create_model(name).modules())
 
 
 def timm_network(name: str, classes: int, format: ImageFormat, pretrained: bool) -> nn.Module:

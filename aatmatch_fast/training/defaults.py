@@ -6,8 +6,8 @@ import torch
 
 from aatmatch_fast import data
 from aatmatch_fast.config.config import Config
-from aatmatch_fast.config.layers import IN_MEMORY, TIMM_PREFIX
-from aatmatch_fast.config.model import CUSTOM
+from aatmatch_fast.config.layers import IN_MEMORY
+from aatmatch_fast.config.model import CUSTOM, TIMM_PREFIX
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.hardware import has_bfloat16
 from aatmatch_fast.models.pretrained import published_settings
@@ -42,7 +42,7 @@ def complete(config: Config, dataset: data.Dataset, device: torch.device, own_ne
     network = "tiny" if max(format.height, format.width) < 24 else "wrn-28-2" if gpu else "small"
     name = CUSTOM if own_network else config.model.name or network
     pretrained = name.startswith(TIMM_PREFIX) and config.model.pretrained
-    batch_size = train.batch_size or (16 if not gpu else 32 if pretrained else 64)
+    batch_size = train.batch_size or (8 if not gpu else 32 if pretrained else 64)
 
     decided: dict[str, Any] = {"model.name": name, "train.batch_size": batch_size}
     if config.data.source != IN_MEMORY:
@@ -60,8 +60,8 @@ def complete(config: Config, dataset: data.Dataset, device: torch.device, own_ne
 
 # By (pretrained, on a GPU): passes over the pool, and the least and the most steps.
 _LENGTHS = {
-    (False, False): (100, 500, 4_000),
+    (False, False): (100, 1_000, 6_000),
     (False, True): (300, 2_000, 50_000),
-    (True, False): (10, 200, 600),
+    (True, False): (15, 300, 1_000),
     (True, True): (20, 500, 5_000),
 }

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from aatmatch_fast import data, models
 from aatmatch_fast.config.config import Config
-from aatmatch_fast.config.layers import TIMM_PREFIX
+from aatmatch_fast.config.model import TIMM_PREFIX
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.models.classifier import Classifier
 from aatmatch_fast.models.fused import fuse
