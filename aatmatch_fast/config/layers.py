@@ -1,5 +1,6 @@
 """Where settings come from: a flag beats the file or recipe, and that beats the defaults."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
@@ -66,7 +67,7 @@ def anchor_paths(layer: Layer, folder: Path) -> Layer:
     """The layer with its paths made absolute, so that a run resumes from any working directory."""
     paths = {key: layer.get(key) for key in ("data.source", "data.split")}
     return layer | {
-        key: str((folder / Path(value).expanduser()).absolute())
+        key: str((folder / os.path.expanduser(value)).absolute())  # noqa: PTH111  Path's raises on an unknown user.
         for key, value in paths.items()
         if isinstance(value, str | Path) and value not in (*NAMED_SETS, IN_MEMORY)
     }

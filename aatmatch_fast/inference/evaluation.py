@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aatmatch_fast import data
-from aatmatch_fast.config.layers import IN_MEMORY, read_toml
+from aatmatch_fast.config.layers import IN_MEMORY, anchor_paths, read_toml
 from aatmatch_fast.data.image_set import UNLABELED, Images, ImageSet
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.hardware import find_device
@@ -83,7 +83,7 @@ def evaluate(run: str | Path, source: str | Path | None = None, *, device: str =
     model = load_model(run)
     model.classifier.to(find_device(device))
     config = Path(run) / "config.toml"
-    stored = read_toml(config) if source is None or config.is_file() else {}
+    stored = anchor_paths(read_toml(config), config.parent) if source is None or config.is_file() else {}
     if source is None:
         source = str(stored.get("data.source"))
         if source == IN_MEMORY:

@@ -59,7 +59,7 @@ class RunFolder:
         elif "format" in (settings := layers.read_toml(self.config_file)):
             check_version(settings.pop("format"), layers.FORMAT, self.config_file)
             try:
-                return Config.from_flat(settings)
+                return Config.from_flat(layers.anchor_paths(settings, self.path))
             except InputError as error:
                 raise InputError(f"{self.config_file}: {error}") from None
         raise InputError(f"{self.path} holds files that are not a run. Choose a new or empty folder.")

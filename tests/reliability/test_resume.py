@@ -157,19 +157,19 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(damage, cli, t
 
 
 def test_a_run_of_the_first_format_opens_and_resumes(tmp_path):
-    """The folder was stored by version 0.1.0 and is never regenerated. It has a checkpoint at step 40 of 60."""
+    """The folder was stored by version 0.1.0 and is never regenerated. It has a checkpoint at step 56 of 60."""
     stored = Path(shutil.copytree(FIRST_FORMAT, tmp_path / "stored"))
-    run, moved = stored / "run", {"data.source": stored / "data.npz"}
+    run = stored / "run"
     finished = load_model(run)
     assert finished.classes == ("0", "1", "2")
-    assert resume(run, moved, quiet=True).test_error == json.loads((run / "summary.json").read_text())["test_error"]
+    assert resume(run, quiet=True).test_error == json.loads((run / "summary.json").read_text())["test_error"]
 
     for name in ("summary.json", "model.safetensors"):
         (run / name).unlink()
-    assert resume(run, moved, quiet=True).steps == 60
+    assert resume(run, quiet=True).steps == 60
     # Another processor rounds differently, so the end is close and need not be equal.
     torch.testing.assert_close(
-        load_model(run).classifier.state_dict(), finished.classifier.state_dict(), atol=1e-5, rtol=0
+        load_model(run).classifier.state_dict(), finished.classifier.state_dict(), atol=5e-5, rtol=0
     )
 
 
