@@ -31,7 +31,8 @@ def assert_same_run(first, second):
 def live(out, device, fate):
     """Train, and die by SIGKILL at a moment that `fate` seeds: odd ones in the middle of writing a file."""
     chance = random.Random(fate)
-    countdown = [chance.randint(1, 20 if fate and fate % 2 else 8)]
+    countdown = [chance.randint(1, 8)]
+    victims = "checkpoints/*.partial" if fate and fate % 4 == 1 else "**/*.partial"
 
     def due():
         countdown[0] -= 1
@@ -41,8 +42,8 @@ def live(out, device, fate):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def torn_sync(descriptor, sync=os.fsync):
-        if due():
-            for partial in out.rglob("*.partial"):
+        if any(out.glob(victims)) and due():
+            for partial in out.glob(victims):
                 os.truncate(partial, chance.randrange(partial.stat().st_size + 1))
             die()
         sync(descriptor)
@@ -52,7 +53,7 @@ def live(out, device, fate):
     else:
         ProgressDisplay.advance = lambda _: due() and threading.Timer(chance.uniform(0, 0.01), die).start()
     settings = {"train.deterministic": True, "method.epsilon": 0.01, "method.tau": 0.6}
-    cases.trainer(settings, steps=240, checkpoint_every=3, device=device).fit(out)
+    cases.trainer(settings, steps=400, checkpoint_every=3, device=device).fit(out)
 
 
 def test_twenty_kills_change_no_bit(device, tmp_path):
