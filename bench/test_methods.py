@@ -1,10 +1,23 @@
 """Each method's step, beside the work that its network passes account for."""
 
 import pytest
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from aatmatch_fast import hardware, methods
 from bench.steps import TimedStep
+
+
+class FlopCounter(TorchDispatchMode):
+    """torch's own counter hooks every module, which a gradient with respect to the images does not allow."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op.overloadpacket in flop_registry:
+            self.total += flop_registry[op.overloadpacket](*args, **(kwargs or {}), out_val=result)
+        return result
 
 
 def test_methods(race, record, device):
@@ -13,9 +26,9 @@ def test_methods(race, record, device):
     with hardware.cudnn_tuned(deterministic=False):
         for name in sorted(methods.METHODS, key=lambda name: name != "aatmatch"):
             rivals[name] = TimedStep(device, method=name, batch_size=64 if device.type == "cuda" else 8)
-            with FlopCounterMode(display=False) as counter:
+            with FlopCounter() as counter:
                 rivals[name]()
-            work[name] = counter.get_total_flops()
+            work[name] = counter.total
             assert rivals[name].loss == pytest.approx(0, abs=1e3), "a finite loss"
             rivals[name].capture()
         timings = race(rivals, rounds=5)
