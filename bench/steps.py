@@ -1,6 +1,7 @@
 """Whole training steps on random images, ready to be timed."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -49,4 +50,4 @@ def peak_megabytes(step: Callable[[], None], device: torch.device) -> float:
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return round(np.cumsum([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]).max() / 1e6, 1)
+    return round(max(accumulate([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())])) / 1e6, 1)

@@ -6,7 +6,7 @@ from typing import Literal, cast
 from torch import Tensor, nn
 
 from aatmatch_fast.errors import InputError, unknown
-from aatmatch_fast.models.fused_heap import MAPPED_BYTES, keep_freed_memory
+from aatmatch_fast.heap import MAPPED_BYTES, keep_freed_memory
 from aatmatch_fast.models.layers import NormAct
 from aatmatch_fast.models.wide_resnet import ResidualBlock, WideResNet
 from aatmatch_fast.ops import conv

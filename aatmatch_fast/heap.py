@@ -1,4 +1,4 @@
-"""Keeps a CPU step from paying page faults for its activations."""
+"""Keeps a CPU step from paying page faults for its views and activations."""
 
 import ctypes
 from functools import cache
