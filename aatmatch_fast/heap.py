@@ -3,8 +3,8 @@
 import ctypes
 from functools import cache
 
-MAPPED_BYTES = 32 * 2**20
-"""glibc maps an allocation of this size afresh each time, and unmaps it when it is freed."""
+LARGE_BYTES = 8 * 2**20
+"""With tensors of this size, glibc gives a step's memory back to the system and faults it in again."""
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

@@ -13,9 +13,8 @@ from aatmatch_fast.augment.plan import Plan
 from aatmatch_fast.config.augment import AugmentSettings
 from aatmatch_fast.data.image_set import UNLABELED, Images, ImageSet
 from aatmatch_fast.errors import InputError
-from aatmatch_fast.heap import keep_freed_memory
+from aatmatch_fast.heap import LARGE_BYTES, keep_freed_memory
 
-_LARGE_BATCH = 8 << 20  # Bytes. `malloc` would return views of this size to the system after each step.
 _RESIDENT_SHARE = 0.25  # Of the free memory. The rest is for the network, whose needs are not yet known.
 
 
@@ -37,7 +36,7 @@ def open_feed(
     if not layout.unlabeled_views:  # Then no other image need be decoded.
         pool = pool.take(np.flatnonzero(pool.labels != UNLABELED))
     cursor = Cursor(Plan(pool, layout, settings, seed=seed, rank=rank, ranks=ranks), device)
-    if device.type == "cpu" and 4 * sum(cursor.plan.view_rows) * math.prod(cursor.plan.image_shape) >= _LARGE_BATCH:
+    if device.type == "cpu" and 4 * sum(cursor.plan.view_rows) * math.prod(cursor.plan.image_shape) >= LARGE_BYTES:
         keep_freed_memory()
     if settings.pipeline == "dali":
         return _open_dali(pool.images, cursor, channels_last)
