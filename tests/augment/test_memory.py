@@ -1,6 +1,7 @@
 """The process's own memory does not grow with a streamed data set."""
 
 import io
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -50,7 +51,9 @@ def test_memory_when_the_set_grows_tenfold(setting, flat):
     if "dali" in setting:
         pytest.importorskip("nvidia.dali")
     command = [sys.executable, "-m", "tests.augment.test_memory", *setting.split("=")]
-    small, large = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[2]).split())
+    # Left to itself, glibc keeps up to 20 MB of freed buffers, by the timing of DALI's threads.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    small, large = map(int, subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment).split())
     assert large - small < 0.2 * GROWTH if flat else large - small > 0.8 * GROWTH
 
 
