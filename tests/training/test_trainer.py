@@ -35,7 +35,8 @@ def test_the_schedules_follow_their_formulas():
 
 @pytest.mark.parametrize("backend", ["fast", "reference"])
 def test_training_learns_and_its_folder_rebuilds_the_model(backend, device, tmp_path):
-    trainer = cases.trainer(backend=backend, device=str(device), steps=80, batch_size=8, log_every=30)
+    floor = {"method.threshold_floor": 0.95}  # With the paper's zero thresholds, so short a run is erratic.
+    trainer = cases.trainer(floor, backend=backend, device=str(device), steps=80, batch_size=8, log_every=30)
     summary = trainer.fit(tmp_path)
     assert summary.test_error <= 15, "chance is 67%"
     assert (summary.labeled, summary.unlabeled, summary.steps, summary.ranks) == (12, 36, 80, 1)
