@@ -36,10 +36,12 @@ def test_the_schedules_follow_their_formulas():
 @pytest.mark.parametrize("backend", ["fast", "reference"])
 def test_training_learns_and_its_folder_rebuilds_the_model(backend, device, tmp_path):
     floor = {"method.threshold_floor": 0.95}  # With the paper's zero thresholds, so short a run is erratic.
-    trainer = cases.trainer(floor, backend=backend, device=str(device), steps=80, batch_size=8, log_every=30)
+    trainer = cases.trainer(
+        floor, cases.dataset(labeled=30), backend=backend, device=str(device), steps=80, batch_size=8, log_every=30
+    )
     summary = trainer.fit(tmp_path)
     assert summary.test_error <= 15, "chance is 67%"
-    assert (summary.labeled, summary.unlabeled, summary.steps, summary.ranks) == (12, 36, 80, 1)
+    assert (summary.labeled, summary.unlabeled, summary.steps, summary.ranks) == (30, 18, 80, 1)
     assert json.loads((tmp_path / "summary.json").read_text())["test_error"] == summary.test_error
 
     records = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
