@@ -6,7 +6,7 @@ from typing import Literal, cast
 from torch import Tensor, nn
 
 from aatmatch_fast.errors import InputError, unknown
-from aatmatch_fast.heap import LARGE_BYTES, keep_freed_memory
+from aatmatch_fast.heap import expect_each_step
 from aatmatch_fast.models.layers import NormAct
 from aatmatch_fast.models.wide_resnet import ResidualBlock, WideResNet
 from aatmatch_fast.ops import conv
@@ -38,8 +38,7 @@ def fuse(network: nn.Module, level: Literal["norm", "conv"]) -> nn.Module:
 
 class FusedNormAct(NormAct):
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and x.numel() * x.element_size() >= LARGE_BYTES:
-            keep_freed_memory()
+        expect_each_step(x.numel() * x.element_size(), x.device)
         return norm_act(x, self, self.slope)[0]
 
 

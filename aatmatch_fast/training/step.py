@@ -13,6 +13,7 @@ from aatmatch_fast.augment.batch import BatchLayout
 from aatmatch_fast.config.config import Config
 from aatmatch_fast.data.image_set import UNLABELED, ImageSet
 from aatmatch_fast.errors import InputError
+from aatmatch_fast.heap import expect_each_step
 from aatmatch_fast.methods import Context, Task
 from aatmatch_fast.models.classifier import Classifier
 from aatmatch_fast.ranks import Ranks
@@ -58,6 +59,8 @@ class Step:
         self._parameters = list(trainable(self.student, self.method).values())
         if not self._parameters:
             raise InputError("The network has no parameter to train: all of them are frozen.")
+        if self._fast:
+            expect_each_step(sum(parameter.nbytes for parameter in self._parameters), device)  # Their gradients.
         update = FusedUpdate if self._fast else PlainUpdate
         self.update: Update = update(self.student, self.momentum_model, self.method, config.optimizer, ranks)
         self.meter = Meter(device, ranks)
