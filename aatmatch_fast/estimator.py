@@ -74,8 +74,9 @@ class AatMatchClassifier(ClassifierMixin, BaseEstimator):
         names = find_classes(map(str, classes), order=[str(label) for label in classes])
         targets = np.full(len(labels), UNLABELED)
         targets[labeled] = numbers
-        options = config.data.model_dump(include={"image_size", "channels", "pixel_range", "channel_axis"})
-        dataset = replace(from_arrays(X, targets, **options, largest_side=_LARGEST_SIDE), classes=names)
+        options = config.data.model_dump(exclude={"source", "labels", "split"}, exclude_none=True)
+        options.setdefault("largest_side", _LARGEST_SIDE)
+        dataset = replace(from_arrays(X, targets, **options), classes=names)
 
         network = copy.deepcopy(self.model) if isinstance(self.model, nn.Module) else None
         trainer = Trainer(config, dataset, network, quiet=not self.verbose)

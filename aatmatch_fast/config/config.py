@@ -37,6 +37,9 @@ class Config(Section):
     optimizer: OptimizerSettings
     train: TrainSettings
 
+    _awaiting_data: list[layers.Layer] | None = None
+    """What was given, if it named neither data nor a recipe, so that the demo's settings are only standing in."""
+
     def __init__(
         self,
         data: str | Path | None = None,
@@ -56,13 +59,9 @@ class Config(Section):
         chosen += [] if file is None else layers.read_file(Path(file))
         named_recipe = recipe is not None or len(chosen) > 1
         chosen.append(given)
-        if not named_recipe:
-            chosen = _default_layers(layers.stack(chosen)) + chosen
-        method = str(layers.stack(chosen).get("method.name", DEFAULT_METHOD))
-        usual = {"method.name": method, **methods.find(method).usual}
-        if "method.name" in given:
-            chosen[:-1] = [_without_others_settings(layer, method) for layer in chosen[:-1]]
-        super().__init__(**_sections(layers.stack([usual, *chosen], method)))
+        super().__init__(**_sections(_merged(chosen if named_recipe else _over_defaults(chosen))))
+        if not named_recipe and "data.source" not in layers.stack(chosen):
+            self._awaiting_data = chosen
 
     @classmethod
     def from_flat(cls, settings: Mapping[str, Any]) -> "Config":
@@ -75,10 +74,36 @@ class Config(Section):
     def replace(self, settings: Mapping[str, Any]) -> "Config":
         """A copy with these settings changed. Another method starts from its own defaults."""
         method = settings.get("method.name", self.method.name)
-        return self.from_flat(layers.stack([self.flat()], method) | dict(settings))
+        changed = self.from_flat(layers.stack([self.flat()], method) | dict(settings))
+        if self._awaiting_data is not None and "data.source" not in settings:
+            *file, given = self._awaiting_data
+            kept = layers.stack([given | {"method.name": self.method.name}], method)
+            changed._awaiting_data = [*file, kept | dict(settings)]
+        return changed
+
+    def for_python_data(self) -> "Config":
+        """A copy whose data is passed from Python. If it named no data, it gets the defaults for one's own."""
+        source = {"data.source": layers.IN_MEMORY}
+        if self._awaiting_data is None:
+            return self.replace(source)
+        return self.from_flat(_merged(_over_defaults([source, *self._awaiting_data])))
 
     def to_toml(self) -> str:
         return tomli_w.dumps({"format": layers.FORMAT, **self.model_dump(mode="json", exclude_none=True)})
+
+
+def _merged(chosen: list[layers.Layer]) -> layers.Layer:
+    """The layers as one, over the method's usual values."""
+    method = str(layers.stack(chosen).get("method.name", DEFAULT_METHOD))
+    usual = {"method.name": method, **methods.find(method).usual}
+    *beneath, given = chosen
+    if "method.name" in given:
+        beneath = [_without_others_settings(layer, method) for layer in beneath]
+    return layers.stack([usual, *beneath, given], method)
+
+
+def _over_defaults(chosen: list[layers.Layer]) -> list[layers.Layer]:
+    return _default_layers(layers.stack(chosen)) + chosen
 
 
 def _default_layers(given: layers.Layer) -> list[layers.Layer]:

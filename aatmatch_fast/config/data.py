@@ -18,6 +18,8 @@ class DataSettings(Section):
     """The side that images are resized to. Unset, it follows from the data."""
     largest_side: int | None = Field(None, ge=8, le=1024)
     """With no `image_size`, larger images are scaled down to this. Unset, it suits the network and the device."""
+    smallest_side: int | None = Field(None, ge=8, le=1024)
+    """With no `image_size`, smaller images are scaled up to this, except in a data set passed to `Trainer`."""
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour. Unset, it follows from the data."""
     pixel_range: tuple[float, float] | None = None

@@ -15,6 +15,10 @@ class ModelSettings(Section):
     """A built-in network or `timm/NAME`. Unset, it follows from the data and the device."""
     pretrained: bool = True
     """Start a timm network from its published weights."""
+    head: Literal["random", "class-means"] = "random"
+    """How the last layer starts: as it was made, or from the mean features of each class's labeled images."""
+    freeze_statistics: bool = False
+    """Make batch norm use the running statistics that it starts with, in training too."""
     fusion: Literal["none", "norm", "conv"] = "norm"
     """What the fast backend fuses in a built-in network: its norm layers, or its convolutions too."""
     channels_last: bool | None = None

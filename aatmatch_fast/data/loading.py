@@ -52,6 +52,7 @@ def from_arrays(
     pixel_range: tuple[float, float] | None = None,
     channel_axis: Literal["first", "last"] | None = None,
     largest_side: int | None = None,
+    smallest_side: int | None = None,
 ) -> Dataset:
     """A data set from NumPy arrays or tensors, with every row kept. The label -1 means unlabeled.
 
@@ -63,9 +64,27 @@ def from_arrays(
         pixel_range=pixel_range,
         channel_axis=channel_axis,
         largest_side=largest_side,
+        smallest_side=smallest_side,
     )
     listing = arrays.list_arrays({"train": (images, labels), "test": (test_images, test_labels)})
     return _build(listing, settings)
+
+
+def check_format(dataset: Dataset, settings: DataSettings) -> None:
+    """Refuse settings that these images, which are prepared already, do not follow."""
+    format = dataset.train.images.format
+    sides = {format.height, format.width}
+    followed = {
+        "image_size": sides == {settings.image_size},
+        "largest_side": settings.image_size is not None or max(sides) <= (settings.largest_side or 0),
+        "channels": format.channels == settings.channels,
+        "pixel_range": format.window == settings.pixel_range,
+    }
+    for name, holds in followed.items():
+        if not holds and (value := getattr(settings, name)) is not None:
+            raise InputError(
+                f"data.{name} is {value}, but the data set was made without that. Give it to from_arrays too."
+            )
 
 
 def load_evaluation(
@@ -183,7 +202,8 @@ def _choose_format(shapes: Sequence[Sequence[int]], settings: DataSettings) -> I
     height, width, _ = shapes[0]
     if any(tuple(shape[:2]) != (height, width) for shape in shapes):
         height = width = round(math.sqrt(np.median([shape[0] * shape[1] for shape in shapes])))
-    scale = min(1, largest_side / max(height, width))
+    longer = max(height, width)
+    scale = min(max(longer, settings.smallest_side or 0), largest_side) / longer
     height, width = (settings.image_size or max(_SMALLEST_SIDE, round(side * scale)) for side in (height, width))
     return ImageFormat(height, width, settings.channels or max(shape[2] for shape in shapes), settings.pixel_range)
 

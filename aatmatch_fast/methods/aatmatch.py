@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from aatmatch_fast.augment.batch import Batch
+from aatmatch_fast.methods.alignment import Alignment
 from aatmatch_fast.methods.base import Losses, Method, MethodSettings, Task
 from aatmatch_fast.methods.context import Context
 from aatmatch_fast.methods.curriculum import Curriculum
@@ -19,6 +20,10 @@ class AatMatchSettings(MethodSettings):
     """The confidence above which an image counts as learned, and the largest threshold, τ."""
     threshold_floor: float = Field(0.0, ge=0, le=1)
     """The smallest threshold. The paper has none."""
+    least_share: float = Field(0.0, ge=0, le=1)
+    """Align the pseudo-labels so that each class is due this share of them, or 1/C if that is less. The paper has 0."""
+    window: int = Field(64, ge=1, le=4096)
+    """The batches that distribution alignment averages over."""
     adaptive_weight: bool = True
     """Weight each pseudo-label by its confidence."""
     weight_map: Literal["linear", "concave", "convex"] = "convex"
@@ -45,6 +50,8 @@ class AatMatch(Method):
         self.curriculum = Curriculum(
             task.pool_size, task.classes, settings.tau, settings.epsilon, settings.threshold_floor
         )
+        strength = min(settings.least_share * task.classes, 1)
+        self.align = Alignment(torch.ones(task.classes), settings.window, strength) if strength else None
 
     def forward(self, batch: Batch, context: Context) -> Losses:
         settings, ops, ranks = self.settings, context.ops, context.ranks
@@ -57,7 +64,8 @@ class AatMatch(Method):
 
         # Eq. 4, 9, 10, 13: pseudo-labels from the weak view, masked and weighted by their confidence.
         labeled, weak, strong = context.student(batch.images).split([*rows, rows[1]])
-        confidence, pseudo_labels = weak.detach().softmax(1).max(1)
+        predicted = weak.detach().softmax(1)
+        confidence, pseudo_labels = (predicted if self.align is None else self.align(predicted, context)).max(1)
         unlabeled_loss = partial(
             ops.masked_cross_entropy,
             target=pseudo_labels,

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,8 @@ class AatMatchReference:
     momentum: float = 0.999
     tau: float = 0.95
     threshold_floor: float = 0.0
+    least_share: float = 0.0
+    window: int = 64
     weight_map: str = "convex"
     k: float = 5.0
     epsilon: float = 3.1e-6
@@ -39,6 +42,7 @@ class AatMatchReference:
         self.momentum_model = copy.deepcopy(self.student).eval().requires_grad_(False)
         self.table = torch.full((self.pool_size,), -1, device=parameters[0].device)
         self.counts = self.table.new_zeros(self.classes)
+        self.recent: deque[Tensor] = deque(maxlen=self.window)
         groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": self.weight_decay},
             {"params": [p for p in parameters if p.ndim <= 1]},
@@ -66,7 +70,14 @@ class AatMatchReference:
         # One joint pass, the only one that updates the running statistics.
         logits = self.student(torch.cat([x_weak, u_weak, u_strong]))
         x_logits, weak_logits, strong_logits = logits.split([labeled, unlabeled, unlabeled])
-        confidence, pseudo_labels = weak_logits.detach().softmax(1).max(1)
+        predicted = weak_logits.detach().softmax(1)
+        if self.least_share:  # Not in the paper: each class is due a share, and the rest is split as it has been.
+            self.recent.append(predicted.mean(0))
+            shares = torch.stack(list(self.recent)).mean(0)
+            due = min(self.least_share, 1 / self.classes)
+            predicted = predicted * (due + (1 - due * self.classes) * shares) / shares
+            predicted = predicted / predicted.sum(1, keepdim=True)
+        confidence, pseudo_labels = predicted.max(1)
 
         # Eq. 5, 6: climb each image's own loss.
         attacked = clean = torch.cat([x_weak, u_weak])

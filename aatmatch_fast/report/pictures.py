@@ -16,9 +16,11 @@ from aatmatch_fast.inference.model_file import TrainedModel
 from aatmatch_fast.methods.aatmatch import AatMatch
 from aatmatch_fast.training.step import Step
 
+SEARCHED_FOR_DOUBTS = {"cpu": 256, "cuda": 4096}
+"""How many unlabeled images the report scores, by the type of device."""
+
 _VIEWS_SHOWN = 10
 _DOUBTS_SHOWN = 20
-_SAMPLED = {"cpu": 256, "cuda": 4096}
 _LARGEST_SIDE = 128
 
 
@@ -56,7 +58,7 @@ def sample_views(step: Step) -> dict[str, list[str]]:
 def doubts(model: TrainedModel, pool: ImageSet) -> tuple[list[Doubt], int]:
     """The least confident of a sample of the unlabeled images, and the size of that sample."""
     unlabeled = np.flatnonzero(pool.labels == UNLABELED)
-    rows = unlabeled[spread(len(unlabeled), _SAMPLED[model.classifier.mean.device.type])]
+    rows = unlabeled[spread(len(unlabeled), SEARCHED_FOR_DOUBTS[model.classifier.mean.device.type])]
     if not len(rows):
         return [], 0
     confidence, best = torch.cat(list(stream_probabilities(model.classifier, pool.images, rows))).max(1)

@@ -19,7 +19,6 @@ from aatmatch_fast.training.step import Step
 
 _WARMUP_STEPS = 3
 _SHARE_USED = 0.95
-_SCORED_FOR_THE_REPORT = 2000
 
 
 class StepClock:
@@ -67,7 +66,7 @@ def steps_within(
     sample = np.arange(min(batch_rows(images.format, step.device), len(images)))
     per_image = min(timeit.repeat(lambda: classify(model.classifier, images, sample), number=1, repeat=2)) / len(sample)
 
-    left = _SHARE_USED * (deadline - time.monotonic()) - (scored + _SCORED_FOR_THE_REPORT) * per_image
+    left = _SHARE_USED * (deadline - time.monotonic()) - scored * per_image
     steps = min(step.ranks.collect(int(left / (per_step + scored_per_step * per_image))))
     if steps < 1:
         raise InputError(f"The time given is too short for one step, which takes {per_step:.2g} s, and the evaluation.")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from aatmatch_fast import methods, ops, reference
 from aatmatch_fast.augment import open_feed
@@ -46,6 +47,10 @@ class Step:
         dtype = torch.float64 if train.precision == "fp64" else torch.float32
 
         self.student = student.to(device, dtype).train()
+        if config.model.freeze_statistics:
+            for module in self.student.modules():
+                if isinstance(module, _BatchNorm):
+                    module.eval()
         if config.model.channels_last:
             self.student.to(memory_format=torch.channels_last)
         self.momentum_model = copy.deepcopy(self.student).eval().requires_grad_(False)

@@ -18,6 +18,7 @@ from aatmatch_fast.storage import DamagedFile, read_json, write_json
 from aatmatch_fast.terminal import visible
 
 FORMAT = 1
+SAMPLED_FOR_WARNINGS = 256
 
 
 class Summary(BaseModel):
@@ -94,7 +95,7 @@ def warnings(model: TrainedModel, pool: ImageSet, largest_mask_rate: float | Non
     elif largest_mask_rate == 0:
         yield "The run used no unlabeled image: no prediction reached its threshold. Train longer, or lower it."
     if len(unlabeled) >= 20:
-        sample = np.sort(np.random.default_rng(0).permutation(unlabeled)[:256])
+        sample = np.sort(np.random.default_rng(0).permutation(unlabeled)[:SAMPLED_FOR_WARNINGS])
         predicted = np.unique(classify(model.classifier, pool.images, sample))
         if len(predicted) == 1:
             yield (

@@ -13,7 +13,6 @@ from torch import nn
 
 from aatmatch_fast import data
 from aatmatch_fast.config.config import Config
-from aatmatch_fast.config.layers import IN_MEMORY
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.hardware import cudnn_tuned, device_name, explained_memory_errors, find_device
 from aatmatch_fast.inference.evaluation import score
@@ -22,10 +21,12 @@ from aatmatch_fast.models.classifier import Classifier
 from aatmatch_fast.ops.library import HAS_CUDA
 from aatmatch_fast.ranks import Ranks
 from aatmatch_fast.report import write_report
+from aatmatch_fast.report.pictures import SEARCHED_FOR_DOUBTS
 from aatmatch_fast.training import defaults, generators, student, summary
 from aatmatch_fast.training.checkpoints import Checkpoint
 from aatmatch_fast.training.clock import steps_within
 from aatmatch_fast.training.graph import launcher
+from aatmatch_fast.training.head_start import start_from_class_means
 from aatmatch_fast.training.loop import Evaluation, run_steps
 from aatmatch_fast.training.progress import ProgressDisplay
 from aatmatch_fast.training.recorder import Recorder
@@ -70,7 +71,8 @@ class Trainer:
 
         with explained_memory_errors(), generators.forked(self.device):
             if dataset is not None:
-                config = config.replace({"data.source": IN_MEMORY})
+                config = config.for_python_data()
+                data.check_format(dataset, config.data)
             self.dataset = dataset or defaults.load_data(config, self.device)
             self.config = config = defaults.complete(config, self.dataset, self.device, network is not None)
             choice = (
@@ -81,10 +83,12 @@ class Trainer:
 
             generators.seed(self.device, config.train.seed)
             classifier = student.plain_classifier(config, self.dataset, network)
+            classes = len(self.dataset.classes)
+            if config.model.head == "class-means":
+                start_from_class_means(classifier.to(self.device), self.pool, classes)
             self._plain = copy.deepcopy(classifier).to(self.device)
             if config.model.channels_last:
                 self._plain.to(memory_format=torch.channels_last)
-            classes = len(self.dataset.classes)
             self.step = Step(config, student.fused(classifier, config), self.pool, classes, self.device, self.ranks)
         self.model = self._as_model(self.step.momentum_model)
 
@@ -197,6 +201,7 @@ class Trainer:
         train, val, test = self.config.train, self.dataset.val, self.dataset.test
         assert train.minutes is not None
         scored = 2 * len(test or val or ()) + (0 if train.eval_every else 10 * len(val or ()))
+        scored += summary.SAMPLED_FOR_WARNINGS + SEARCHED_FOR_DOUBTS[self.device.type]
         scored_per_step = len(val or test or ()) / train.eval_every if train.eval_every else 0
         deadline = self._began + 60 * train.minutes
         return steps_within(deadline, self.step, launch, self.model, self.pool.images, scored, scored_per_step)

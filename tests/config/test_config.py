@@ -53,7 +53,7 @@ def test_a_pretrained_network_is_fine_tuned_on_a_named_set_too():
     config = Config("digits", model="timm/resnet18.a1_in1k")
     assert (config.optimizer.name, config.train.steps) == ("adamw", None)
     assert (config.data.labels, config.augment.flip) == (40, False)
-    assert Config("photos", model="timm/vit_small_patch16_224").optimizer.lr < config.optimizer.lr / 10
+    assert (config.optimizer.lr, Config("photos", model="timm/vit_small_patch16_224").optimizer.lr) == (2e-4, 5e-5)
 
 
 def test_one_file_serves_several_methods(tmp_path):

@@ -93,3 +93,17 @@ def test_cross_validation():
 def test_refusals(parameters, labels, message):
     with pytest.raises(InputError, match=message):
         quick(**parameters).fit(IMAGES, labels)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "side"),
+    [
+        ({}, 300),
+        ({"image_size": 12}, 12),
+        ({"settings": {"data.largest_side": 20}}, 20),
+        ({"settings": {"data.smallest_side": 320}}, 320),
+    ],
+)
+def test_images_keep_their_size_unless_a_setting_says_otherwise(parameters, side):
+    images = np.random.default_rng(0).integers(0, 256, (4, 300, 300), dtype=np.uint8)
+    assert quick(steps=1, **parameters).fit(images, [0, 1, -1, -1]).model_.format.height == side

@@ -1,11 +1,14 @@
 """The pieces that several methods share."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from aatmatch_fast.methods.alignment import Alignment
 from aatmatch_fast.methods.mixup import mixup
 from aatmatch_fast.methods.rows import last_rows
 from aatmatch_fast.methods.targets import sharpen
@@ -27,6 +30,13 @@ def test_mixup_keeps_the_larger_share_of_a_beta_draw(device):
     assert ((targets > 0).sum(0) <= 2).all(), "each row is the partner of one other"
     kept = targets.diagonal().cpu().numpy()
     assert stats.kstest(kept, lambda share: 2 * stats.beta.cdf(share, 0.75, 0.75) - 1).pvalue > 0.01
+
+
+@pytest.mark.parametrize(("strength", "aim"), [(1, [0.5, 0.5]), (0.4, [0.77, 0.23])])
+def test_alignment_moves_a_typical_prediction_to_its_aim(strength, aim):
+    context = SimpleNamespace(ranks=SimpleNamespace(gather=lambda rows: rows), step=torch.tensor(0))
+    aligned = Alignment(torch.ones(2), 8, strength)(torch.tensor([[0.95, 0.05]]), context)
+    assert aligned[0].tolist() == pytest.approx(aim)
 
 
 def test_sharpening_survives_a_low_temperature():

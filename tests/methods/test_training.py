@@ -21,7 +21,7 @@ def two_classes():
 
 def small_step(name, device="cpu", settings=None, network=None, **flags):
     flags = {"batch_size": 4, "mu": 2, "steps": 8, "device": str(device), **flags}
-    config = Config(method=name, settings={"data.labels": None, **(settings or {})}, **flags)
+    config = Config("digits", method=name, settings={"data.labels": None, **(settings or {})}, **flags)
     return Trainer(config, two_classes(), network, quiet=True).step
 
 

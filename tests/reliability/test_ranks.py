@@ -17,7 +17,7 @@ from aatmatch_fast import InputError, methods
 from tests.reliability.processes import exit_code, spawn
 from tests.training import cases
 
-BUSY = {"method.tau": 0.4, "method.epsilon": 4 / 255, "method.attack_steps": 3}
+BUSY = {"method.tau": 0.4, "method.epsilon": 4 / 255, "method.attack_steps": 3, "method.least_share": 0.2}
 
 
 def as_rank(rank, folder, work, *arguments):

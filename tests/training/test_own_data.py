@@ -64,6 +64,29 @@ def test_the_defaults_follow_from_the_data_and_the_device(side, device, model, b
     assert few.train.steps < many.train.steps
 
 
+def test_a_config_that_names_no_data_brings_none_of_the_demos_settings(tmp_path):
+    (tmp_path / "run.toml").write_text("method.tau = 0.9")
+    images = cases.dataset(120, labeled=90)
+    for options, changes in [
+        ({"steps": 2}, {}),
+        ({"file": tmp_path / "run.toml", "mu": 2}, {"train.seed": 3}),
+        ({"settings": {"method.epsilon": 0.1}}, {"method.name": "supervised"}),
+    ]:
+        unnamed, named = (Trainer(Config(s, **options).replace(changes), images, quiet=True) for s in (None, "photos"))
+        assert unnamed.config == named.config and len(unnamed.labeled) == 90
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("image_size", 8), ("largest_side", 8), ("channels", 1), ("pixel_range", (0.0, 300.0))]
+)
+def test_a_format_that_the_data_set_does_not_have_is_refused(name, value):
+    images, labels = cases.stripes()
+    images, config = images.astype(np.uint16) + 20, Config(settings={f"data.{name}": value})
+    with pytest.raises(InputError, match=f"data.{name} is"):
+        Trainer(config, data.from_arrays(images, labels))
+    assert getattr(Trainer(config, data.from_arrays(images, labels, **{name: value})).config.data, name) == value
+
+
 def test_validation_images_give_the_curve_and_stand_in_for_a_test_set(tmp_path):
     source = cases.dataset()
     summary = cases.trainer(images=data.Dataset(source.classes, source.train, val=source.test), steps=20).fit(tmp_path)

@@ -35,8 +35,10 @@ class Autocast(nn.Module):
 class Twins:
     """A trainer's step, and the means to start references from its state and feed them its views."""
 
-    def __init__(self, device, precision, uneven, extra=None, *, lr=0.03, side=16, batch_size=4, seed=0, **flags):
-        self.options = (STRONG_ATTACK if uneven else {}) | {"lr": lr}
+    def __init__(
+        self, device, precision, uneven, extra=None, *, lr=0.03, side=16, batch_size=4, seed=0, share=0, **flags
+    ):
+        self.options = (STRONG_ATTACK if uneven else {}) | {"lr": lr, "least_share": share, "window": 4}
         settings = {f"method.{key}": value for key, value in self.options.items() if key != "lr"} | (extra or {})
         images = cases.dataset(POOL, 40, side=side, classes=CLASSES)
         shared = {"model": "wrn-28-2", "steps": STEPS, "batch_size": batch_size, "mu": 3, "lr": lr, "seed": seed}
@@ -201,9 +203,9 @@ def test_ten_float32_steps(device):
         assert metrics["loss"] == pytest.approx(sum(expected.values()), abs=1e-3)
 
 
-@states
-def test_ten_float64_steps(uneven, attacks):
-    twins = Twins("cpu", "fp64", uneven, batch_size=3, side=8)
+@pytest.mark.parametrize(("uneven", "share"), [(False, 0), (True, 0), (True, 0.07), (True, 0.2)])
+def test_ten_float64_steps(uneven, share, attacks):
+    twins = Twins("cpu", "fp64", uneven, batch_size=3, side=8, share=share)
     reference = twins.reference(torch.float64)
     for step in range(10):
         metrics, expected = twins.advance(reference)
