@@ -67,5 +67,6 @@ def _head_and_features(
 
 
 def _could_be_head(layer: nn.Module, classes: int) -> bool:
-    pointwise = isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) and layer.groups == 1
-    return isinstance(layer, Head) and (pointwise or isinstance(layer, nn.Linear)) and len(layer.weight) == classes
+    if isinstance(layer, nn.Conv2d):
+        return layer.out_channels == classes and layer.kernel_size == (1, 1) and layer.groups == 1
+    return isinstance(layer, nn.Linear) and layer.out_features == classes

@@ -38,7 +38,8 @@ def check_replay(
     is 24 random colour images, 16 pixels wide, in 3 classes.
     """
     small = {"train.batch_size": 4, "train.mu": 2, "train.steps": 300, "train.precision": "fp32"}
-    config = Config(method=method, device="cpu", settings={**small, **(settings or {})})
+    # The demo's recipe has no floor under the thresholds, which would mask the unlabeled loss of a fresh network.
+    config = Config("digits", method=method, device="cpu", settings={"data.labels": None, **small, **(settings or {})})
     if dataset is None:
         images = np.random.default_rng(0).integers(0, 256, (24, 16, 16, 3), dtype=np.uint8)
         dataset = data.from_arrays(images, np.where(np.arange(24) < 9, np.arange(24) % 3, -1))

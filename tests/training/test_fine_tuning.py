@@ -15,10 +15,10 @@ MEANS = {"model.head": "class-means"}
 FROZEN = {"model.freeze_statistics": True}
 
 
-def blocks(labels, seed=0):
+def blocks(labels):
     """Each class is a pattern of its own, under noise."""
     patterns = np.random.default_rng(0).integers(40, 216, (labels.max() + 1, 4, 4, 3)).repeat(8, 1).repeat(8, 2)
-    return (patterns[labels] + np.random.default_rng(seed).normal(0, 5, patterns[labels].shape)).astype(np.uint8)
+    return (patterns[labels] + np.random.default_rng(0).normal(0, 5, patterns[labels].shape)).astype(np.uint8)
 
 
 def first_guesses(network, labels, images=None):
@@ -90,7 +90,7 @@ def test_frozen_statistics_stay_while_the_norms_weights_learn_alike_on_both_back
 
 
 def test_such_a_step_replays():
-    check_replay(settings=FROZEN | MEANS | {"method.least_share": 0.2})
+    check_replay(settings=FROZEN | MEANS | {"method.least_share": 0.2, "optimizer.lr": 2e-4})
 
 
 def test_the_start_is_not_applied_again_to_a_stored_run(tmp_path):
