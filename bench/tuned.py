@@ -15,13 +15,13 @@ from aatmatch_fast.augment.batch import Batch
 from aatmatch_fast.reference import adversarial_step, masked_cross_entropy, update_class_counts
 
 
-def untracked_twin(student: nn.Module, *, frozen: bool) -> nn.Module:
-    """The student's own weights, in a module that leaves the running statistics alone."""
+def twin_of(student: nn.Module, *, frozen: bool, tracks: bool = False) -> nn.Module:
+    """The student's own weights, in a module that leaves the running statistics alone unless it `tracks` them."""
     shared = {id(p): nn.Parameter(p.detach(), requires_grad=False) if frozen else p for p in student.parameters()}
-    twin = copy.deepcopy(student, shared)
+    twin = copy.deepcopy(student, shared | {id(buffer): buffer for buffer in student.buffers() if tracks})
     for module in twin.modules():
         if isinstance(module, nn.BatchNorm2d):
-            module.track_running_stats = False
+            module.track_running_stats = tracks
     return twin
 
 
@@ -29,13 +29,21 @@ class TunedStep:
     """The paper's settings, on one fixed batch. After a call, `loss` is that step's."""
 
     def __init__(
-        self, student: nn.Module, batch: Batch, classes: int, pool_size: int, dtype: torch.dtype, compile: bool = True
+        self,
+        student: nn.Module,
+        batch: Batch,
+        classes: int,
+        pool_size: int,
+        dtype: torch.dtype,
+        compile: bool = True,
+        weak_pass: str = "joint",
     ) -> None:
+        self.joint = weak_pass == "joint"
         self.device, self.dtype = batch.images.device, dtype
         gpu = self.device.type == "cuda"
         self.student = student.to(self.device, memory_format=torch.channels_last).train()
-        self.attacked = untracked_twin(self.student, frozen=True)
-        self.untracked = untracked_twin(self.student, frozen=False)
+        self.attacked = twin_of(self.student, frozen=True, tracks=not self.joint)
+        self.untracked = twin_of(self.student, frozen=False)
         self.momentum_model = copy.deepcopy(self.student).eval().requires_grad_(False)
         self.images = batch.images.clone(memory_format=torch.channels_last)
         self.labels, self.index = batch.labels.clone(), batch.index.clone()
@@ -57,7 +65,8 @@ class TunedStep:
         if compile:
             # Inductor's own CUDA graphs would leave gaps between these parts.
             options = {"coordinate_descent_tuning": True} if gpu else None
-            parts = ["count", "joint_pass", "attack_loss", "adversarial_pass", *["average"] * gpu]
+            parts = ["count", "joint_pass", "attack_loss", "weak_pass", "strong_pass", "adversarial_pass"]
+            parts += ["average"] * gpu
             for name in parts:
                 setattr(self, name, torch.compile(getattr(self, name), fullgraph=True, dynamic=False, options=options))
         self.launch = self.step
@@ -81,9 +90,14 @@ class TunedStep:
         self.optimizer.zero_grad()
         with torch.no_grad():
             thresholds, step_sizes = self.count()
-        loss, target, confidence = self.joint_pass(thresholds)
-        clean = self.images[: len(target)].detach().requires_grad_()
-        (gradient,) = torch.autograd.grad(self.attack_loss(clean, target), clean)
+        clean = self.images[: len(self.labels) + len(self.index)].detach().requires_grad_()
+        if self.joint:
+            loss, target, confidence = self.joint_pass(thresholds)
+            (gradient,) = torch.autograd.grad(self.attack_loss(clean, target), clean)
+        else:
+            climbed, target, confidence = self.weak_pass(clean)
+            (gradient,) = torch.autograd.grad(climbed, clean)
+            loss = self.strong_pass(target, confidence, thresholds)
         loss = loss + self.adversarial_pass(gradient, target, confidence, thresholds, step_sizes)
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
@@ -108,16 +122,30 @@ class TunedStep:
         loss = F.cross_entropy(labeled, self.labels) + masked_cross_entropy(strong, guesses, confidence, thresholds)
         return loss, torch.cat([self.labels, guesses]), confidence
 
+    def weak_pass(self, clean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.logits(self.attacked, clean)
+        confidence, guesses = logits[len(self.labels) :].detach().softmax(1).max(1)
+        target = torch.cat([self.labels, guesses])
+        return F.cross_entropy(logits, target, reduction="sum"), target, confidence
+
+    def strong_pass(self, target: Tensor, confidence: Tensor, thresholds: Tensor) -> Tensor:
+        images = torch.cat([self.images[: len(self.labels)], self.images[len(target) :]])
+        return self.both_losses(self.logits(self.untracked, images), target, confidence, thresholds)
+
+    def both_losses(self, logits: Tensor, target: Tensor, confidence: Tensor, thresholds: Tensor) -> Tensor:
+        rows = len(self.labels)
+        unlabeled = masked_cross_entropy(logits[rows:], target[rows:], confidence, thresholds)
+        return F.cross_entropy(logits[:rows], self.labels) + unlabeled
+
     def attack_loss(self, clean: Tensor, target: Tensor) -> Tensor:
         return F.cross_entropy(self.logits(self.attacked, clean), target, reduction="sum")
 
     def adversarial_pass(
         self, gradient: Tensor, target: Tensor, confidence: Tensor, thresholds: Tensor, step_sizes: Tensor
     ) -> Tensor:
-        clean, rows = self.images[: len(target)], len(self.labels)
+        clean = self.images[: len(target)]
         logits = self.logits(self.untracked, adversarial_step(clean, clean, gradient, target, step_sizes, 8 / 255))
-        unlabeled = masked_cross_entropy(logits[rows:], target[rows:], confidence, thresholds)
-        return F.cross_entropy(logits[:rows], self.labels) + unlabeled
+        return self.both_losses(logits, target, confidence, thresholds)
 
     def average(self) -> None:
         share = 1 - ((1 + self.t) / (10 + self.t)).clamp(max=0.999)

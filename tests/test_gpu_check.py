@@ -1,5 +1,6 @@
 """The check for a GPU leaves no test out, loses no result, and has a fair rival and a small kit."""
 
+import copy
 import json
 import sys
 import zipfile
@@ -10,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from aatmatch_fast.models.wide_resnet import WideResNet
+from aatmatch_fast.reference.aatmatch import AatMatchReference
 from bench import gpu_check
 from bench.tuned import TunedStep
 from scripts import gpu_kit
@@ -83,6 +85,20 @@ def test_packages_that_are_missing_or_too_old_are_named(monkeypatch):
     monkeypatch.setattr(gpu_check, "TEST_IMPORTS", ["no-such-package"])
     assert gpu_check.missing_packages(["step"]) == ["numpy>=99"]
     assert gpu_check.missing_packages(["tests"]) == ["numpy>=99", "no-such-package"]
+
+
+@pytest.mark.parametrize("weak_pass", ["joint", "own"])
+def test_the_rival_takes_the_references_step(weak_pass):
+    torch.manual_seed(0)
+    network, images = WideResNet(10, depth=10, width=1).double(), torch.rand(14, 3, 8, 8).double()
+    batch = Namespace(images=images, labels=torch.tensor([3, 7]), index=torch.arange(6))
+    reference = AatMatchReference(copy.deepcopy(network), 10, 6, weak_pass=weak_pass)
+    terms = reference.step(images[:2], batch.labels, images[2:8], images[8:], batch.index)
+    rival = TunedStep(network.float(), batch, 10, 6, torch.float32, compile=False, weak_pass=weak_pass)
+    rival.images = rival.images.float()
+    rival()
+    assert float(rival.loss) == pytest.approx(float(sum(terms.values())), abs=1e-4)
+    torch.testing.assert_close(rival.student.state_dict(), reference.student.float().state_dict(), atol=1e-4, rtol=0)
 
 
 def test_the_rival_averages_its_weights_in_a_few_ops():

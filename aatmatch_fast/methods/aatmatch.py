@@ -1,5 +1,6 @@
 """AatMatch: adaptive adversarial training with class-wise thresholds and confidence weights."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -11,8 +12,9 @@ from torch.nn import functional as F
 from aatmatch_fast.augment.batch import Batch
 from aatmatch_fast.methods.alignment import Alignment
 from aatmatch_fast.methods.base import Losses, Method, MethodSettings, Task
-from aatmatch_fast.methods.context import Context
+from aatmatch_fast.methods.context import Context, Loss
 from aatmatch_fast.methods.curriculum import Curriculum
+from aatmatch_fast.methods.rows import student_views
 
 
 class AatMatchSettings(MethodSettings):
@@ -40,6 +42,8 @@ class AatMatchSettings(MethodSettings):
     """How far the attack may move a pixel in all, r."""
     attack_steps: int = Field(1, ge=1, le=100)
     """The attack's iterations, K."""
+    attack_every: int = Field(1, ge=1, le=65536)
+    """Attack only every so many images of a batch. The paper attacks all."""
 
 
 class AatMatch(Method):
@@ -52,49 +56,64 @@ class AatMatch(Method):
         self.curriculum = Curriculum(
             task.pool_size, task.classes, settings.tau, settings.epsilon, settings.threshold_floor
         )
-        self.attacks = settings.attack
+        self.attacks = settings.attack and settings.attack_every == 1
         strength = min(settings.least_share * task.classes, 1)
         self.align = Alignment(torch.ones(task.classes), settings.window, strength) if strength else None
 
     def forward(self, batch: Batch, context: Context) -> Losses:
-        settings, ops, ranks = self.settings, context.ops, context.ranks
-        rows = [len(batch.labels), len(batch.index)]
+        settings, ops, ranks, count = self.settings, context.ops, context.ranks, len(batch.labels)
 
         # Eq. 2, 3: the momentum model (Eq. 1, which the trainer applies) judges how well each class is learned.
         judged = context.momentum_model(batch.unlabeled[0])
         self.curriculum.update(ranks.gather(judged), ranks.gather(batch.index), ops.update_class_counts)
         thresholds, step_sizes = self.curriculum()
 
+        # A pass of the weak views' own is the attack's first one too.
+        clean = batch.images[: count + len(batch.index)]
+        logits, first_gradient = context.traced(clean) if self.attacks and context.own_weak_pass else (None, None)
+        labeled, weak, strong = student_views(batch, context, None if logits is None else logits[count:])
+
         # Eq. 4, 9, 10, 13: pseudo-labels from the weak view, masked and weighted by their confidence.
-        labeled, weak, strong = context.student(batch.images).split([*rows, rows[1]])
-        predicted = weak.detach().softmax(1)
-        confidence, pseudo_labels = (predicted if self.align is None else self.align(predicted, context)).max(1)
+        predicted = weak.softmax(1)
+        confidence, guesses = (predicted if self.align is None else self.align(predicted, context)).max(1)
         unlabeled_loss = partial(
             ops.masked_cross_entropy,
-            target=pseudo_labels,
-            confidence=confidence,
             thresholds=thresholds,
             weight_map=settings.weight_map if settings.adaptive_weight else "none",
             k=settings.k,
             max_confidence=ranks.maximum(confidence.max()),
         )
-        terms = {"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": unlabeled_loss(strong)}
-        metrics = {"mask_rate": (confidence >= thresholds[pseudo_labels]).float().mean()}
+        labels = batch.labels
+        terms = {
+            "supervised": F.cross_entropy(labeled, labels),
+            "unlabeled": unlabeled_loss(strong, guesses, confidence),
+        }
+        metrics = {"mask_rate": (confidence >= thresholds[guesses]).float().mean()}
 
         # Eq. 7, 8, 11: the same two losses on the weak views' adversarial versions. Eq. 12 sums the terms.
         if settings.attack:
-            target = torch.cat([batch.labels, pseudo_labels])
-            attacked, metrics["attack_gain"] = self.attack(batch.images[: sum(rows)], target, step_sizes, context)
-            labeled, weak = context.student(attacked, update_statistics=False).split(rows)
-            terms["supervised_adversarial"] = F.cross_entropy(labeled, batch.labels)
-            terms["unlabeled_adversarial"] = unlabeled_loss(weak)
+            if (every := settings.attack_every) > 1:
+                clean = torch.cat([batch.labeled[0][::every], batch.unlabeled[0][::every]])
+                labels, guesses, confidence = (rows[::every].contiguous() for rows in (labels, guesses, confidence))
+            target = torch.cat([labels, guesses])
+            attacked, metrics["attack_gain"] = self.attack(clean, target, step_sizes, context, first_gradient)
+            labeled, weak = context.student(attacked, update_statistics=False).split([len(labels), len(guesses)])
+            terms["supervised_adversarial"] = F.cross_entropy(labeled, labels)
+            terms["unlabeled_adversarial"] = unlabeled_loss(weak, guesses, confidence)
         return Losses(terms, metrics)
 
-    def attack(self, clean: Tensor, target: Tensor, step_sizes: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def attack(
+        self,
+        clean: Tensor,
+        target: Tensor,
+        step_sizes: Tensor,
+        context: Context,
+        first_gradient: Callable[[Loss], Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
         """Eq. 5, 6: the adversarial images, and the first-order rise of an image's loss, g · (a − a₀)."""
-        attacked = clean
-        for _ in range(self.settings.attack_steps):
-            gradient = context.input_gradient(attacked, partial(F.cross_entropy, target=target, reduction="sum"))
+        attacked, loss = clean, partial(F.cross_entropy, target=target, reduction="sum")
+        for step in range(self.settings.attack_steps):
+            gradient = first_gradient(loss) if first_gradient and not step else context.input_gradient(attacked, loss)
             attacked = context.ops.adversarial_step(attacked, clean, gradient, target, step_sizes, self.settings.radius)
         return attacked, (gradient * (attacked - clean)).sum() / len(clean)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from operator import call
 from typing import Any
 
 import torch
@@ -11,6 +10,13 @@ from torch import Tensor, nn
 
 from aatmatch_fast.models.classifier import Classifier, head_input
 from aatmatch_fast.ranks import Ranks
+
+Loss = Callable[[Tensor], Tensor]
+"""From logits to a scalar."""
+
+
+def joined(model: nn.Module, *images: Tensor) -> Tensor:
+    return model(images[0] if len(images) == 1 else torch.cat(images))
 
 
 @dataclass(frozen=True)
@@ -28,14 +34,16 @@ class Context:
     _student: Classifier
     _momentum_model: Classifier
     _bfloat16: bool
+    own_weak_pass: bool = False
+    """Whether the pool's weak views are to get a pass of their own. `rows.student_views` sees to it."""
     _lend: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext
-    _run: Callable[[nn.Module, Tensor], Tensor] = call
+    _run: Callable[..., Tensor] = joined
 
-    def student(self, images: Tensor, *, update_statistics: bool = True) -> Tensor:
-        """Logits in training mode. One pass a step should update batch norm's running statistics."""
+    def student(self, images: Tensor, *more: Tensor, update_statistics: bool = True) -> Tensor:
+        """Logits in training mode, of all these rows in one pass. One pass a step should update batch norm."""
         norms = [] if update_statistics else list(self._student.modules())
         with _switched_off(norms, "track_running_stats"):
-            return self._logits(self._student, images)
+            return self._logits(self._student, images, *more)
 
     def student_features(self, images: Tensor, *, update_statistics: bool = True) -> tuple[Tensor, Tensor]:
         """Logits, and the input of the network's head."""
@@ -50,15 +58,26 @@ class Context:
         """The momentum model's logits, in eval mode."""
         return self._logits(self._momentum_model, images)
 
-    def input_gradient(self, images: Tensor, loss: Callable[[Tensor], Tensor]) -> Tensor:
+    def input_gradient(self, images: Tensor, loss: Loss) -> Tensor:
         """The gradient of `loss(student(images))` with respect to the images, which changes no state."""
+        return self.traced(images, update_statistics=False)[1](loss)
+
+    def traced(self, images: Tensor, *, update_statistics: bool = True) -> tuple[Tensor, Callable[[Loss], Tensor]]:
+        """The student's logits, detached, and a function that gives one `input_gradient` from the same pass."""
         images = images.detach().requires_grad_()
         with torch.enable_grad(), _switched_off(list(self._student.parameters()), "requires_grad"):
-            return torch.autograd.grad(loss(self.student(images, update_statistics=False)), images)[0]
+            logits = self.student(images, update_statistics=update_statistics)
 
-    def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
-        with self._lend(model), torch.autocast(images.device.type, torch.bfloat16, self._bfloat16, cache_enabled=False):
-            logits = self._run(model, images)
+        @torch.enable_grad()
+        def gradient(loss: Loss) -> Tensor:
+            return torch.autograd.grad(loss(logits), images)[0]
+
+        return logits.detach(), gradient
+
+    def _logits(self, model: nn.Module, *images: Tensor) -> Tensor:
+        kind = images[0].device.type
+        with self._lend(model), torch.autocast(kind, torch.bfloat16, self._bfloat16, cache_enabled=False):
+            logits = self._run(model, *images)
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 

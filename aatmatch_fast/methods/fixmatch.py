@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from aatmatch_fast.augment.batch import Batch
 from aatmatch_fast.methods.base import Losses, Method, MethodSettings, Share, Weight
 from aatmatch_fast.methods.context import Context
-from aatmatch_fast.methods.rows import by_view
+from aatmatch_fast.methods.rows import student_views
 from aatmatch_fast.methods.targets import hard_label_loss
 
 
@@ -23,8 +23,8 @@ class FixMatch(Method):
     unlabeled_views = ("weak", "strong")
 
     def forward(self, batch: Batch, context: Context) -> Losses:
-        labeled, weak, strong = by_view(context.student(batch.images), batch)
-        predicted = weak.detach().softmax(1)
+        labeled, weak, strong = student_views(batch, context)
+        predicted = weak.softmax(1)
         unlabeled, mask = hard_label_loss(strong, predicted, self.thresholds(), context)
         self.observe(predicted, batch, context)
         terms = {"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": self.settings.weight * unlabeled}

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from aatmatch_fast.augment.batch import Batch
 from aatmatch_fast.methods.base import Decay, Losses, Method, MethodSettings, Task, Weight
 from aatmatch_fast.methods.context import Context
-from aatmatch_fast.methods.rows import by_view
+from aatmatch_fast.methods.rows import student_views
 from aatmatch_fast.methods.targets import TINY, hard_label_loss, normalised, one_hot
 
 
@@ -39,8 +39,8 @@ class FreeMatch(Method):
 
     def forward(self, batch: Batch, context: Context) -> Losses:
         settings = self.settings
-        labeled, weak, strong = by_view(context.student(batch.images), batch)
-        predicted = weak.detach().softmax(1)
+        labeled, weak, strong = student_views(batch, context)
+        predicted = weak.softmax(1)
         self.observe(context.ranks.gather(predicted))
         unlabeled, mask = hard_label_loss(strong, predicted, self.thresholds(), context)
         terms = {

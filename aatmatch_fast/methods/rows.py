@@ -4,11 +4,28 @@ import torch
 from torch import Tensor
 
 from aatmatch_fast.augment.batch import Batch
+from aatmatch_fast.methods.context import Context
 
 
 def by_view(outputs: Tensor, batch: Batch) -> tuple[Tensor, ...]:
     """The outputs for `batch.images`, split into one tensor for each view, the labeled ones first."""
     return outputs.split([len(view) for view in (*batch.labeled, *batch.unlabeled)])
+
+
+def student_views(batch: Batch, context: Context, weak: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The student's logits for the labeled view, the pool's weak view, detached, and its strong view.
+
+    `weak` are that view's logits, if its own pass has been made. That pass updates the running statistics, since its
+    images are the most like those that the model will be asked about.
+    """
+    if not context.own_weak_pass:
+        labeled, weak, strong = by_view(context.student(batch.images), batch)
+        return labeled, weak.detach(), strong
+    if weak is None:
+        with torch.no_grad():
+            weak = context.student(batch.unlabeled[0])
+    logits = context.student(batch.labeled[0], batch.unlabeled[1], update_statistics=False)
+    return logits[: len(batch.labels)], weak, logits[len(batch.labels) :]
 
 
 def last_rows(index: Tensor, preferred: Tensor | bool = True) -> Tensor:

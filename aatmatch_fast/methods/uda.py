@@ -5,7 +5,7 @@ from torch.nn import functional as F
 from aatmatch_fast.augment.batch import Batch
 from aatmatch_fast.methods.base import Losses, Method, MethodSettings, Positive, Share, Weight
 from aatmatch_fast.methods.context import Context
-from aatmatch_fast.methods.rows import by_view
+from aatmatch_fast.methods.rows import student_views
 from aatmatch_fast.methods.targets import soft_label_loss
 
 
@@ -25,8 +25,8 @@ class Uda(Method):
 
     def forward(self, batch: Batch, context: Context) -> Losses:
         settings = self.settings
-        labeled, weak, strong = by_view(context.student(batch.images), batch)
-        mask = weak.detach().softmax(1).amax(1) >= settings.tau
-        unlabeled = soft_label_loss(strong, (weak.detach() / settings.temperature).softmax(1), mask)
+        labeled, weak, strong = student_views(batch, context)
+        mask = weak.softmax(1).amax(1) >= settings.tau
+        unlabeled = soft_label_loss(strong, (weak / settings.temperature).softmax(1), mask)
         terms = {"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": settings.weight * unlabeled}
         return Losses(terms, {"mask_rate": mask.float().mean()})

@@ -34,6 +34,8 @@ class AatMatchReference:
     epsilon: float = 3.1e-6
     radius: float = 8 / 255
     attack_steps: int = 1
+    attack_every: int = 1
+    weak_pass: str = "joint"
 
     def __post_init__(self) -> None:
         parameters = list(self.student.parameters())
@@ -67,9 +69,13 @@ class AatMatchReference:
         thresholds = (beta * self.tau).clamp(min=self.threshold_floor)
         step_sizes = beta * self.epsilon
 
-        # One joint pass, the only one that updates the running statistics.
-        logits = self.student(torch.cat([x_weak, u_weak, u_strong]))
-        x_logits, weak_logits, strong_logits = logits.split([labeled, unlabeled, unlabeled])
+        # Only the pass of the pool's weak views updates the running statistics.
+        if self.weak_pass == "joint":
+            logits = self.student(torch.cat([x_weak, u_weak, u_strong]))
+            x_logits, weak_logits, strong_logits = logits.split([labeled, unlabeled, unlabeled])
+        else:  # When all are attacked, it is the attack's first pass, which has the labeled images too.
+            weak_logits = self.student(torch.cat([x_weak, u_weak]) if self.attack_every == 1 else u_weak)[-unlabeled:]
+            x_logits, strong_logits = self.untracked(torch.cat([x_weak, u_strong])).split([labeled, unlabeled])
         predicted = weak_logits.detach().softmax(1)
         if self.least_share:  # Not in the paper: each class is due a share, and the rest is split as it has been.
             self.recent.append(predicted.mean(0))
@@ -80,21 +86,24 @@ class AatMatchReference:
         confidence, pseudo_labels = predicted.max(1)
 
         # Eq. 5, 6: climb each image's own loss.
-        attacked = clean = torch.cat([x_weak, u_weak])
-        target = torch.cat([y, pseudo_labels])
+        some = slice(None, None, self.attack_every)
+        attacked = clean = torch.cat([x_weak[some], u_weak[some]])
+        target = torch.cat([y[some], pseudo_labels[some]])
         for _ in range(self.attack_steps):
             attacked = attacked.detach().requires_grad_()
             loss = F.cross_entropy(self.untracked(attacked), target, reduction="sum")
             (gradient,) = torch.autograd.grad(loss, attacked)
             attacked = adversarial_step(attacked.detach(), clean, gradient, target, step_sizes, self.radius)
-        x_attacked_logits, u_attacked_logits = self.untracked(attacked).split([labeled, unlabeled])
+        x_attacked_logits, u_attacked_logits = self.untracked(attacked).tensor_split([len(y[some])])
 
-        masked = (pseudo_labels, confidence, thresholds, self.weight_map, self.k)
+        masked = (thresholds, self.weight_map, self.k, confidence.max())
         return {
             "supervised": F.cross_entropy(x_logits, y),  # Eq. 13
-            "unlabeled": masked_cross_entropy(strong_logits, *masked),  # Eq. 9, 10
-            "supervised_adversarial": F.cross_entropy(x_attacked_logits, y),  # Eq. 7
-            "unlabeled_adversarial": masked_cross_entropy(u_attacked_logits, *masked),  # Eq. 11
+            "unlabeled": masked_cross_entropy(strong_logits, pseudo_labels, confidence, *masked),  # Eq. 9, 10
+            "supervised_adversarial": F.cross_entropy(x_attacked_logits, y[some]),  # Eq. 7
+            "unlabeled_adversarial": masked_cross_entropy(  # Eq. 11
+                u_attacked_logits, pseudo_labels[some], confidence[some], *masked
+            ),
         }
 
     def untracked(self, images: Tensor) -> Tensor:

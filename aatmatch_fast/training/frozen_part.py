@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from aatmatch_fast.augment.batch import Batch
+from aatmatch_fast.methods.context import joined
 from aatmatch_fast.models.blocks import Cut
 
 
@@ -24,19 +25,18 @@ class FrozenPart:
         self._with_graph = set(self._views[: len(batch.labeled) + 1] if attacked else ())
         self._made: dict[range, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, model: nn.Module, images: Tensor) -> Tensor:
-        views = self._views_in(images)
-        if not views or (images.requires_grad and not self._with_graph.issuperset(views)):
-            return model(images)
+    def __call__(self, model: nn.Module, *parts: Tensor) -> Tensor:
+        found = [(images, self._views_in(images)) for images in parts]
+        if not all(views and (not images.requires_grad or self._with_graph >= {*views}) for images, views in found):
+            return joined(model, *parts)
+        return self._cut.after(model, parts[0], torch.cat([made for pair in found for made in self._outputs(*pair)]))
+
+    def _outputs(self, images: Tensor, views: list[range]) -> list[Tensor]:
         made = [self._make(view) for view in views]
-        if images.requires_grad:
-            self._with_graph.difference_update(views)
-            parts = [
-                _Again.apply(rows, pair) for rows, pair in zip(images.split([*map(len, views)]), made, strict=True)
-            ]
-        else:
-            parts = [output.detach() for _, output in made]
-        return self._cut.after(model, images, torch.cat(parts))
+        if not images.requires_grad:
+            return [output.detach() for _, output in made]
+        self._with_graph.difference_update(views)
+        return [_Again.apply(rows, pair) for rows, pair in zip(images.split([*map(len, views)]), made, strict=True)]
 
     def _views_in(self, images: Tensor) -> list[range]:
         """The whole views that these images are, if they lie in the batch's memory and nothing has written to it."""

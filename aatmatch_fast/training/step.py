@@ -123,6 +123,7 @@ class Step:
             self.student,
             self.momentum_model,
             self.settings.train.precision == "bf16",
+            self.settings.train.weak_pass == "own" or self.settings.model.freeze_statistics,
         )
 
     def state(self) -> dict[str, Tensor]:

@@ -54,12 +54,12 @@ def test_the_last_blocks_and_all_after_them_are_tuned(make, blocks, tuned, clean
     assert classifier.cut.clean == clean
 
 
-def step_of(make, method, backend):
+def step_of(make, method, backend, more=None):
     torch.manual_seed(0)
     own = Backbone.from_module(make(), mean=[0.5] * 3, std=[0.2] * 3, side=16, any_size=False)
     settings = {"model.tuned_blocks": 1, "optimizer.name": "sgd", "for.aatmatch.method.threshold_floor": 0.0}
     flags = {"steps": 9, "lr": 0.01, "batch_size": 2, "precision": "fp64", "device": "cpu"}
-    config = Config(method=method, backend=backend, settings=settings, **flags)
+    config = Config(method=method, backend=backend, settings=settings | (more or {}), **flags)
     return Trainer(config, cases.dataset(), own, quiet=True).step
 
 
@@ -78,15 +78,31 @@ def test_sharing_the_frozen_part_gives_the_references_step(make, method):
     torch.testing.assert_close(*ends, atol=1e-9, rtol=0)
 
 
-@pytest.mark.parametrize(("method", "rows", "passes"), [("fixmatch", 2 + 2 * 4, 1), ("aatmatch", 2 * 2 + 3 * 4, 3)])
+@pytest.mark.parametrize(("method", "rows", "passes"), [("fixmatch", 2 + 2 * 4, 2), ("aatmatch", 2 * 2 + 3 * 4, 3)])
 def test_the_frozen_part_sees_each_view_once(method, rows, passes):
-    step, seen = step_of(vit, method, "fast"), []
+    step, seen = step_of(vit, method, "fast", {"for.aatmatch.method.attack_every": 1}), []
     for model in (step.student, step.momentum_model):
         model.network.body.blocks[0].register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     step.advance()
     step.feed.close()
     assert sum(seen) == rows + passes  # One image leads each pass to the cut.
     assert not [name for name in step.changed_state() if "blocks.0" in name or "patch_embed" in name]
+
+
+@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("method", ["aatmatch", "fixmatch", "freematch", "softmatch", "uda"])
+def test_with_no_batch_statistics_the_weak_views_own_pass_changes_nothing(method, every):
+    ends = []
+    for frozen in (False, True):
+        unmasked = {f"for.{name}.method.tau": 0.0 for name in ("fixmatch", "uda")}
+        more = {"model.freeze_statistics": frozen, "for.aatmatch.method.attack_every": every}
+        step = step_of(vit, method, "fast", more | unmasked)
+        assert step.context().own_weak_pass == frozen
+        for _ in range(2):
+            step.advance()
+        assert step.meter.take()["unlabeled"] > 0
+        ends.append(step.student.state_dict())
+    torch.testing.assert_close(*ends, atol=1e-9, rtol=0)
 
 
 def test_such_a_step_replays():

@@ -36,12 +36,15 @@ class Twins:
     """A trainer's step, and the means to start references from its state and feed them its views."""
 
     def __init__(
-        self, device, precision, uneven, extra=None, *, lr=0.03, side=16, batch_size=4, seed=0, share=0, **flags
+        self, device, precision, uneven, extra=None, *, lr=0.03, side=16, batch_size=4, seed=0, options=None, **flags
     ):
-        self.options = (STRONG_ATTACK if uneven else {}) | {"lr": lr, "least_share": share, "window": 4}
-        settings = {f"method.{key}": value for key, value in self.options.items() if key != "lr"} | (extra or {})
+        self.options = (STRONG_ATTACK if uneven else {}) | {"lr": lr, "window": 4} | (options or {})
+        sections = {"lr": "optimizer", "weak_pass": "train"}
+        settings = {f"{sections.get(key, 'method')}.{key}": value for key, value in self.options.items()} | (
+            extra or {}
+        )
         images = cases.dataset(POOL, 40, side=side, classes=CLASSES)
-        shared = {"model": "wrn-28-2", "steps": STEPS, "batch_size": batch_size, "mu": 3, "lr": lr, "seed": seed}
+        shared = {"model": "wrn-28-2", "steps": STEPS, "batch_size": batch_size, "mu": 3, "seed": seed}
         self.step = cases.trainer(settings, images, device=str(device), precision=precision, **shared, **flags).step
         self.plain = cases.trainer(settings, images, device=str(device), backend="reference", **shared).step.student
         for name, weights in self.step.student.state_dict().items():
@@ -203,9 +206,18 @@ def test_ten_float32_steps(device):
         assert metrics["loss"] == pytest.approx(sum(expected.values()), abs=1e-3)
 
 
-@pytest.mark.parametrize(("uneven", "share"), [(False, 0), (True, 0), (True, 0.07), (True, 0.2)])
-def test_ten_float64_steps(uneven, share, attacks):
-    twins = Twins("cpu", "fp64", uneven, batch_size=3, side=8, share=share)
+@pytest.mark.parametrize(
+    ("uneven", "options"),
+    [
+        (False, {}),
+        *((True, {"least_share": share}) for share in (0, 0.07, 0.2)),
+        (True, {"weak_pass": "own"}),
+        *((True, {"weak_pass": weak_pass, "attack_every": 2}) for weak_pass in ("joint", "own")),
+    ],
+    ids=str,
+)
+def test_ten_float64_steps(uneven, options, attacks):
+    twins = Twins("cpu", "fp64", uneven, batch_size=3, side=8, options=options)
     reference = twins.reference(torch.float64)
     for step in range(10):
         metrics, expected = twins.advance(reference)

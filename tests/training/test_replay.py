@@ -69,10 +69,12 @@ FAULTS = {
         {},
         {"optimizer.name": "adam", "optimizer.ramp_up": 0.9, "train.precision": "bf16"},
         {"model.name": "wrn-28-2", "method.tau": 0.4, "method.epsilon": 0.01, "method.attack_steps": 2},
+        {"train.weak_pass": "own", "method.epsilon": 0.01},
+        {"train.weak_pass": "own", "method.attack_every": 2},
         {"augment.storage": "disk"},
         {"augment.pipeline": "dali"},
     ],
-    ids=["default", "adam", "wrn", "streamed", "dali"],
+    ids=["default", "adam", "wrn", "own pass", "half attacked", "streamed", "dali"],
 )
 def test_a_traced_aatmatch_step_replays_as_eager(settings):
     check_replay("aatmatch", settings)
