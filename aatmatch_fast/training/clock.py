@@ -13,7 +13,6 @@ from aatmatch_fast.host_lead import HostLead
 from aatmatch_fast.training.rehearsal import rehearsal
 from aatmatch_fast.training.step import Step
 
-_WARMUP_STEPS = 3
 _SHARE_USED = 0.95
 # Enough to outlast the host's own work, such as drawing the plan, and little for a signal to wait for.
 _LEAD_SECONDS, _LEAST_LEAD = 0.25, 2
@@ -28,6 +27,7 @@ class StepClock:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._lead = device, HostLead(device)
+        self._warmup = 1 if device.type == "cpu" else 3
         self._ticks = self._steps = 0
         self._seconds = 0.0
         self._since = time.perf_counter()
@@ -38,9 +38,14 @@ class StepClock:
         self._lead.add_step(most=max(int(_LEAD_SECONDS * ended / seconds) if ended > 0 else 0, _LEAST_LEAD))
         self._ticks += 1
         self._steps += 1
-        if self._ticks == _WARMUP_STEPS:
+        if self._ticks == self._warmup:
             synchronize(self._device)
             self._steps, self._seconds, self._since = 0, 0.0, time.perf_counter()
+
+    @property
+    def running(self) -> bool:
+        """Whether a step has been timed."""
+        return self._ticks > self._warmup
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -73,7 +78,7 @@ def _seconds_per_step(step: Step, launch: Callable[[], None], patience: float) -
             step.feed.prepare(number)
             launch()
             clock.tick()
-            if any(step.ranks.collect(number > _WARMUP_STEPS and time.monotonic() - began > patience)):
+            if any(step.ranks.collect(clock.running and time.monotonic() - began > patience)):
                 break
         with clock.paused():
             return (clock.ms_per_step or 0.0) / 1000
