@@ -38,9 +38,9 @@ def write_images(folder, count):
 def fill_cache(folder):
     compute, projection = Embedder._compute, np.random.default_rng(0).standard_normal((192, 4096), np.float32)
 
-    def project(self, pixels):
-        if not hasattr(self, "_identity"):  # The image that identifies the network.
-            return compute(self, pixels)
+    def project(self, pixels, probe=None):
+        if probe is not None:  # The image that identifies the network.
+            return compute(self, pixels, probe)
         return list(pixels[:, ::4, ::4].reshape(-1, 192) @ projection[:, : sum(self.probe.readout.widths)])
 
     with patch.object(Embedder, "_compute", project), patch("aatmatch_fast.runs.suggestion.choose", return_value=[0]):

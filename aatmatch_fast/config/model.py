@@ -22,6 +22,9 @@ class ModelSettings(Section):
     the features, with the labels alone or with the labels spread. A fitted head is fitted again after the steps."""
     side: int | None = Field(None, ge=8, le=LARGEST_SIDE)
     """The square that a network with a fitted head sees. Unset, it is its own, or 224 if that is above 384."""
+    int8: bool | None = None
+    """On an x86 CPU without bfloat16, embed and predict with linear layers on 8-bit integers. Unset, it is on for
+    DINOv2-S with a fitted head, unless a precision or the reference backend is asked for."""
     tuned_blocks: Annotated[int, Field(ge=1)] | Literal["all"] = "all"
     """How many of a pretrained network's last blocks are trained. What comes before them is frozen."""
     freeze_statistics: bool = False

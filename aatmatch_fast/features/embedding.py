@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from aatmatch_fast.data.image_set import ImageFormat, Images
 from aatmatch_fast.data.progress import with_progress
 from aatmatch_fast.errors import InputError
+from aatmatch_fast.features import integers
 from aatmatch_fast.features.cache import Cache
 from aatmatch_fast.hardware import fast_dtype, fast_precision
 from aatmatch_fast.models.batches import as_batch, batch_rows
@@ -20,6 +22,11 @@ from aatmatch_fast.models.probe import Probe
 
 _BATCHES_PER_ROUND = 8
 """A round is decoded, looked up and stored as one. A kill loses at most that."""
+
+
+def embedding_dtype(device: torch.device, int8: bool) -> torch.dtype:
+    dtype = fast_dtype(device)
+    return torch.int8 if int8 and dtype == torch.float32 and integers.available(device) else dtype
 
 
 def embed(classifier: Classifier, images: Images, *, cached: bool = True) -> NDArray[np.float32]:
@@ -38,7 +45,7 @@ class Embedder:
         self.classifier = classifier.eval()
         self.probe = classifier.network
         self.device = classifier.mean.device
-        self.dtype = fast_dtype(self.device)
+        self.dtype = embedding_dtype(self.device, self.probe.readout.int8)
         self.shape = (format.height, format.width, format.channels)
         self.rows = batch_rows(format.squared(self.probe.readout.side), self.device)
         self.round = _BATCHES_PER_ROUND * self.rows
@@ -107,15 +114,22 @@ class Embedder:
             if reading:
                 yield reading.result()
 
+    @cached_property
+    def _fastest(self) -> Probe:
+        if self.dtype != torch.int8:
+            return self.probe
+        height, width, channels = self.shape
+        return integers.integer_twin(self.probe, (max(channels, len(self.classifier.mean)), height, width))
+
     @torch.no_grad()
-    def _compute(self, pixels: NDArray[np.uint8]) -> list[NDArray[np.float32]]:
+    def _compute(self, pixels: NDArray[np.uint8], probe: Probe | None = None) -> list[NDArray[np.float32]]:
         if not len(pixels):
             return []
         # Kernels are chosen by shape, and round differently. So every batch is full, whatever was in the cache.
         padded = np.concatenate([pixels, np.zeros((-len(pixels) % self.rows, *self.shape), np.uint8)])
         images = (as_batch(padded, self.device) - self.classifier.mean) / self.classifier.deviation
         with fast_precision(self.device):
-            features = [self.probe.features(batch) for batch in images.split(self.rows)]
+            features = [(probe or self._fastest).features(batch) for batch in images.split(self.rows)]
         return list(torch.cat(features)[: len(pixels)].cpu().numpy())
 
     def _identify(self, cache: Cache) -> bytes:
@@ -129,11 +143,11 @@ class Embedder:
             facts.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         key = facts.digest()
 
-        # The same weights can be run by other code, which shows in the features of a fixed image.
+        # The same weights can be run by other code, which shows in a fixed image's features, if not on integers.
         noise = np.frombuffer(hashlib.shake_128().digest(int(np.prod(self.shape))), np.uint8)
-        [witness] = self._compute(noise.reshape(1, *self.shape))
+        [witness] = self._compute(noise.reshape(1, *self.shape), self.probe)
         earlier = cache.get([key]).get(key)
-        rounding = 1e-4 if self.dtype == torch.float32 else 2e-2
+        rounding = 1e-4 if fast_dtype(self.device) == torch.float32 else 2e-2
         if earlier is None or not np.linalg.norm(witness - earlier) <= rounding * np.linalg.norm(witness):
             cache.put({key: witness})
             earlier = witness

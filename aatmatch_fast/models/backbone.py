@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, get_args
 
 import torch
@@ -39,6 +39,8 @@ class Backbone:
     has_batch_norm: bool = True
     channels_last: bool = True
     """Whether that layout is known to be safe."""
+    int8: bool = False
+    """Whether its features are known to stand 8-bit integers."""
     architecture: Mapping[str, Any] | None = None
     """What a model file needs beside the name, to build it again."""
 
@@ -90,14 +92,16 @@ class Backbone:
         sides = range(wanted + -wanted % self.stride, max(own, wanted + self.stride), self.stride)
         return next((side for side in sides if self.accepts(side, side)), own)
 
-    def probe(self, classes: int, format: ImageFormat, side: int | None, *, pretrained: bool) -> Probe:
+    def probe(
+        self, classes: int, format: ImageFormat, side: int | None, *, pretrained: bool, int8: bool = False
+    ) -> Probe:
         """The network as the body of a probe, for which images are resized to `side`."""
         assert self.normalisation is not None
         side = None if format.height == format.width == side else side
         body = (self.load if pretrained and self.load else self.build)(0, format.squared(side))
         shape = (1, max(len(self.normalisation[0]), format.channels), format.height, format.width)
         try:
-            return Probe(body, find_readout(body.cpu().float(), torch.zeros(shape), side), classes)
+            return Probe(body, replace(find_readout(body.cpu().float(), torch.zeros(shape), side), int8=int8), classes)
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"The network cannot take images of shape {list(shape)}: {error}") from error
 

@@ -22,6 +22,8 @@ class Readout:
     """The layer whose input is the only part, in a body that is not timm's."""
     side: int | None = None
     """The square that images are resized to for the body. Small images so stay small in the pool and in its views."""
+    int8: bool = False
+    """Whether the body's linear layers may run on integers, where that is the fastest precision."""
 
     def __post_init__(self) -> None:
         if not 8 <= (self.side or 8) <= LARGEST_SIDE:

@@ -105,6 +105,7 @@ def dinov2(weights: str | None) -> Backbone:
         accepts=lambda height, width: height == width and height % 14 == 0,
         stride=14,
         has_batch_norm=False,
+        int8=True,
         architecture=vars(architecture),
     )
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from aatmatch_fast.data.image_set import UNLABELED
 from aatmatch_fast.errors import InputError
-from aatmatch_fast.features.embedding import Embedder
+from aatmatch_fast.features.embedding import Embedder, embedding_dtype
 from aatmatch_fast.features.spreading import FittedHead, fit_head
 from aatmatch_fast.features.strangeness import exemplars_of, strangeness
-from aatmatch_fast.hardware import device_name, fast_dtype
+from aatmatch_fast.hardware import device_name
 from aatmatch_fast.inference.evaluation import Scores
 from aatmatch_fast.inference.model_file import TrainedModel
 from aatmatch_fast.report.galleries import Guesses, rows_to_guess
@@ -49,7 +49,7 @@ def embedded_rows(setup: Setup) -> NDArray[np.int64]:
 
 def plan(setup: Setup) -> str:
     model, count = setup.settings.model, len(embedded_rows(setup)) + len(setup.held_out or ())
-    precision = str(fast_dtype(setup.device)).removeprefix("torch.")
+    precision = str(embedding_dtype(setup.device, bool(model.int8))).removeprefix("torch.")
     then = "spreading the labels over the pool" if spreads(setup) else "fitting a head to the labels"
     return (
         f"Embedding {count:,} images with {model.name} at {model.side} pixels, "

@@ -53,6 +53,8 @@ def resolve(
     decided |= _sides(settings, data, backbone) if staged else _images(settings, data, backbone, machine, from_python)
     if train.precision == "auto":
         decided["train.precision"] = "bf16" if fast and machine.bfloat16 else "fp32"
+    if settings.model.int8 is None and staged:
+        decided["model.int8"] = backbone.int8 and fast and train.precision in ("auto", "bf16")
     if settings.model.channels_last is None:
         decided["model.channels_last"] = fast and backbone.channels_last
     settings = settings.replace(decided)
@@ -86,6 +88,8 @@ def _check_stages(settings: Settings, backbone: Backbone) -> None:
         raise InputError(f"A fitted head and model.tuned_blocks need a pretrained network, not {backbone.name}.")
     if not model.fits_head and settings.train.steps == 0:
         raise InputError("train.steps = 0 would learn nothing. It is for a pretrained network with a fitted head.")
+    if not model.fits_head and model.int8:
+        raise InputError("model.int8 is for a pretrained network with a fitted head.")
     if not model.fits_head and model.side is not None:
         raise InputError("model.side is for a pretrained network with a fitted head. Use --image-size.")
 

@@ -91,7 +91,8 @@ class Setup:
         backbone, images, classes = self.backbone, self.dataset.train.images, len(self.dataset.classes)
         network: nn.Module
         if self.settings.model.fits_head and not bare:
-            network = backbone.probe(classes, images.format, self.settings.model.side, pretrained=pretrained)
+            side, int8 = self.settings.model.side, bool(self.settings.model.int8)
+            network = backbone.probe(classes, images.format, side, pretrained=pretrained, int8=int8)
         else:
             network = (backbone.load if pretrained and backbone.load else backbone.build)(classes, images.format)
             network = copy.deepcopy(network) if bare else network

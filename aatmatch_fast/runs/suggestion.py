@@ -179,7 +179,7 @@ def _features(
         )
     say(f"Embedding {len(rows):,} images with {model.name} at {model.side} pixels, on {device_name(setup.device)}.")
     with explained_memory_errors(), generators.forked(setup.device):
-        probe = backbone.probe(2, images.format, model.side, pretrained=True)  # Its head is never used.
+        probe = backbone.probe(2, images.format, model.side, pretrained=True, int8=bool(model.int8))  # For its body.
         classifier = Classifier(probe, *backbone.normalisation).float().to(setup.device)
         return Embedder(classifier, images.format).of(images, rows), probe.readout.widths
 

@@ -45,7 +45,9 @@ def config(tmp_path):
 def embedded(monkeypatch):
     """The sizes of the batches that have gone through a network, without the one image that identifies it."""
     counts, compute = [], Embedder._compute
-    monkeypatch.setattr(Embedder, "_compute", lambda self, pixels: counts.append(len(pixels)) or compute(self, pixels))
+    monkeypatch.setattr(
+        Embedder, "_compute", lambda self, *given: counts.append(len(given[0])) or compute(self, *given)
+    )
     yield lambda: sum(count for count in counts if count > 1)
 
 

@@ -77,7 +77,7 @@ def test_two_rounds_in_a_spreadsheet_and_a_run_embed_each_image_once(suggest, ne
     assert [row["suggested"] for row in rows()] == ["1"] * 6 + [""] * 18
 
     computed, compute = [], Embedder._compute
-    monkeypatch.setattr(Embedder, "_compute", lambda self, some: computed.append(len(some)) or compute(self, some))
+    monkeypatch.setattr(Embedder, "_compute", lambda self, *some: computed.append(len(some[0])) or compute(self, *some))
     save([row | {"Note": "blurred, é" * (place == 5)} for place, row in enumerate(rows())])
     skipped = rows()[5]
     typed = fill_in(5, encoding="utf-8-sig", delimiter=";")

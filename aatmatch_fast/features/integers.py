@@ -1,0 +1,76 @@
+"""Linear layers on 8-bit integers, for an x86 CPU without bfloat16. The only use of oneDNN's private ops."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from aatmatch_fast.models.probe import Probe
+
+_LARGEST_WEIGHT = 63
+"""AVX2 adds two products in 16 bits, which saturate if the weights take all 8."""
+_GRAINS = (2, 5, 13, 37, 224)
+
+
+def available(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+@torch.no_grad()
+def integer_twin(probe: Probe, shape: tuple[int, int, int]) -> Probe:
+    """For normalised images of this `[channels, height, width]`. It shares all but the body's linear layers.
+
+    They are scaled on made-up pictures, so that an image's features depend on no other image.
+    """
+    layers = {id(layer): _IntegerLinear(layer) for layer in probe.body.modules() if type(layer) is nn.Linear}
+    twin = copy.deepcopy(probe, layers | {id(weight): weight for weight in probe.parameters()})
+    twin.features(_mosaics(*shape))
+    return twin
+
+
+class _IntegerLinear(nn.Module):
+    """Each row of the input is rounded to 256 levels between its own extremes. The first input sets the scales."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self._layer: nn.Linear | None = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._layer is not None:
+            self._round_weights(self._layer, x.flatten(0, -2).double())
+            self._layer = None
+        x = torch.addcmul(self._shift, x, self._stretch)
+        low = x.amin(-1, keepdim=True)
+        step = (x.amax(-1, keepdim=True) - low).clamp_(min=1e-12) / 255
+        levels = x.mul_(1 / step).add_(0.5 - low / step).to(torch.uint8)
+        sums = torch.ops.onednn.qlinear_pointwise(
+            levels, 1.0, 0, self._packed, self._steps, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return torch.addcmul(self._bias, sums, step, out=sums).addcmul_(low, self._totals)
+
+    def _round_weights(self, layer: nn.Linear, rows: Tensor) -> None:
+        """A few channels are far larger than the rest. So each is centred, and shares its range with its weights.
+
+        The sharing is SmoothQuant's (Xiao and others, 2023).
+        """
+        weight, mean, deviation = layer.weight.double(), rows.mean(0), rows.std(0, correction=0)
+        ranges = (deviation + 0.3 * deviation.mean()).clamp(min=1e-6) / weight.norm(dim=0).clamp(min=1e-6)
+        self._stretch, self._shift = ranges.rsqrt().float(), (-mean * ranges.rsqrt()).float()
+        self._bias = (weight @ mean + (0 if layer.bias is None else layer.bias)).float()
+
+        weight = weight * ranges.sqrt()
+        steps = weight.abs().amax(1).clamp(min=1e-12) / _LARGEST_WEIGHT
+        rounded = (weight / steps[:, None]).round()
+        self._packed = torch.ops.onednn.qlinear_prepack(rounded.to(torch.int8), None)
+        self._steps, self._totals = steps.float(), (steps * rounded.sum(1)).float()
+        self._zeros = torch.zeros(len(weight), dtype=torch.int64)
+
+
+def _mosaics(channels: int, height: int, width: int) -> Tensor:
+    """Squares of every size on top of each other: edges and flat parts, with more contrast in light than in colour."""
+    generator, pictures = torch.Generator().manual_seed(0), torch.zeros(4, channels, height, width)
+    for cells in _GRAINS:
+        colour, light = (torch.randn(4, count, cells, cells, generator=generator) for count in (channels, 1))
+        pictures += F.interpolate(0.45 * colour + 0.75 * light, (height, width)) / cells**0.25
+    return pictures
