@@ -58,7 +58,8 @@ class CMakeBuild(build_ext):
             options["CMAKE_CUDA_COMPILER"] = nvcc
             options["CMAKE_CUDA_ARCHITECTURES"] = os.environ.get("CUDAARCHS") or architectures(nvcc)
         definitions = [f"-D{name}={value}" for name, value in options.items()]
-        subprocess.run(["cmake", "-GNinja", "-S", ROOT, "-B", folder, *definitions], check=True)
+        if subprocess.run(["cmake", "-GNinja", "-S", ROOT, "-B", folder, *definitions]).returncode:
+            sys.exit("The kernels need GCC 11 or newer. Set AATMATCH_KERNELS=0 to install all but the training steps.")
         subprocess.run(["cmake", "--build", folder], check=True)
         for extension in self.extensions:
             target = Path(self.get_ext_fullpath(extension.name))
@@ -67,7 +68,6 @@ class CMakeBuild(build_ext):
 
 
 if __name__ == "__main__":
-    setup(
-        ext_modules=[Extension("aatmatch_fast._C", []), Extension(f"aatmatch_fast.ops.{LIBRARY}", [])],
-        cmdclass={"build_ext": CMakeBuild},
-    )
+    native = os.environ.get("AATMATCH_KERNELS", "1" if sys.platform == "linux" else "0") != "0"
+    names = ["aatmatch_fast._C", f"aatmatch_fast.ops.{LIBRARY}"] * native
+    setup(ext_modules=[Extension(name, []) for name in names], cmdclass={"build_ext": CMakeBuild})

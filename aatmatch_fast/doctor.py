@@ -4,11 +4,15 @@ import platform
 
 import torch
 
-from aatmatch_fast import _C, __version__, hardware
+from aatmatch_fast import __version__, hardware
+from aatmatch_fast.ops import library
 
 
 def describe(device: torch.device) -> dict[str, str]:
     """The facts that a bug report needs."""
+    library.load()
+    from aatmatch_fast import _C
+
     facts = {
         "aatmatch-fast": __version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",

@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from aatmatch_fast import torch_private
 from aatmatch_fast.errors import InputError, TrainingError
 
 
@@ -51,7 +52,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the device has bfloat16 instructions. Emulated, the type is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.cpu._is_avx512_bf16_supported()
+    return torch_private.cpu_has_bfloat16()
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

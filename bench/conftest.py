@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from aatmatch_fast import hardware, heap
+from aatmatch_fast import hardware
+from aatmatch_fast.linux import heap
 from bench.timing import Race
 
 RESULTS = pytest.StashKey[dict]()

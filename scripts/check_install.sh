@@ -60,7 +60,7 @@ for way in "$@"; do
     [[ $way != no-nvcc ]] || device=cpu
     "$python" -c 'import sys; from aatmatch_fast.ops import library
 assert library.PATH.is_relative_to(sys.argv[1]), f"{library.PATH} is not the installed copy"
-assert not (library.HAS_CUDA and sys.argv[2] == "no-nvcc"), "the build found nvcc"' "$(realpath "$way")" "$way"
+assert not (library.has_cuda() and sys.argv[2] == "no-nvcc"), "the build found nvcc"' "$(realpath "$way")" "$way"
     "$way/bin/aatmatch" doctor --device "$device"
     "$way/bin/aatmatch" train digits --steps 50 --device "$device" --out "run-$way"
     test -s "run-$way/model.safetensors"

@@ -26,6 +26,6 @@ def test_blackwell_is_built_where_nvcc_can(known, expected, tmp_path):
 
 def test_the_library_carries_its_description():
     """A build around a library from another machine reads it there."""
-    assert bool(_C.nvcc) == library.HAS_CUDA
+    assert bool(_C.nvcc) == library.has_cuda()
     for fact in ("compiler", "stable_abi", "nvcc", "cuda_architectures"):
         assert f'\nAATMATCH_{fact.upper()}="{getattr(_C, fact)}"\n'.encode() in library.PATH.read_bytes()

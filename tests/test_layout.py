@@ -1,11 +1,12 @@
 """Each package imports only from those before it."""
 
 import ast
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1] / "aatmatch_fast"
 ORDER = [
-    {"small modules"},
+    {"small modules", "linux"},
     {"ops", "reference"},
     {"config"},
     {"data"},
@@ -52,3 +53,18 @@ def test_no_package_imports_from_its_own_row_or_a_later_one():
 def test_only_the_models_package_knows_timm():
     knowing = {path.parent.name for path in ROOT.rglob("*.py") if "import timm" in path.read_text(encoding="utf-8")}
     assert knowing == {"models"}
+
+
+def files_with(pattern):
+    return {path for path in ROOT.rglob("*.py") if re.search(pattern, path.read_text(encoding="utf-8"))}
+
+
+def test_one_package_has_the_calls_that_need_linux():
+    needing = files_with(r"os\.(sched_|posix_|pread|sysconf)|proc/|sys/fs|import (ctypes|fcntl|resource)\b")
+    assert {path.parent.name for path in needing} == {"linux"}
+
+
+def test_one_file_has_torchs_private_parts():
+    modules = r"torch(\.\w+)*\.(_[a-zA-Z]|onednn|experimental)|from torch.* import _"
+    using = files_with(modules) | files_with(r"(?<!self)\._(version|parameters|buffers)\b")
+    assert {path.name for path in using} == {"torch_private.py", "threads.py"}  # The second finds libgomp through it.

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from aatmatch_fast import cgroups, threads
+from aatmatch_fast.linux import cgroups, threads
 from tests.ops.checks import threads as torch_threads
 from tests.reliability.processes import exit_code, spawn
 from tests.training import cases

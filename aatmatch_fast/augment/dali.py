@@ -1,6 +1,5 @@
 """The feed that decodes, resizes and augments with DALI as it reads."""
 
-import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from nvidia.dali.plugin.pytorch import feed_ndarray
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 from torch import Tensor
 
+from aatmatch_fast import linux
 from aatmatch_fast.augment.batch import Batch
 from aatmatch_fast.augment.cursor import Cursor
 from aatmatch_fast.augment.dali_graph import choices, views_pipeline
@@ -111,4 +111,4 @@ class DaliFeed:
 
 
 def _cores_per_gpu() -> int:
-    return max(len(os.sched_getaffinity(0)) // torch.cuda.device_count(), 1)
+    return max(len(linux.allowed_cpus()) // torch.cuda.device_count(), 1)

@@ -7,12 +7,12 @@ import torch
 
 from aatmatch_fast.augment.batch import BatchLayout, Feed
 from aatmatch_fast.augment.cursor import Cursor
-from aatmatch_fast.augment.memory import free_bytes
 from aatmatch_fast.augment.native import ResidentFeed, StreamedFeed
 from aatmatch_fast.augment.plan import Plan
 from aatmatch_fast.config.augment import AugmentSettings
 from aatmatch_fast.data.image_set import UNLABELED, Images, ImageSet
 from aatmatch_fast.errors import InputError
+from aatmatch_fast.linux.memory import free_bytes
 
 _RESIDENT_SHARE = 0.25  # Of the free memory. The rest is for the network, whose needs are not yet known.
 

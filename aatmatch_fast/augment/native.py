@@ -10,10 +10,10 @@ from torch import Tensor
 
 from aatmatch_fast.augment.batch import Batch
 from aatmatch_fast.augment.cursor import Cursor
-from aatmatch_fast.augment.pixel_file import PixelFile
 from aatmatch_fast.augment.prefetch import Prefetcher
 from aatmatch_fast.data.image_set import Images
 from aatmatch_fast.data.progress import with_progress
+from aatmatch_fast.linux.pixel_file import PixelFile
 from aatmatch_fast.ops.views import as_words, make_views
 
 _BYTES_PER_BLOCK = 8 << 20

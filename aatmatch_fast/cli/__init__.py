@@ -6,9 +6,9 @@ from typing import NoReturn
 
 import typer
 
-from aatmatch_fast import threads
 from aatmatch_fast.cli import compare, doctor, evaluate, export, inspect, predict, suggest, train
 from aatmatch_fast.errors import InputError, Interrupted, TrainingError
+from aatmatch_fast.linux import threads
 from aatmatch_fast.terminal import print_any_text, visible
 
 app = typer.Typer(

@@ -1,9 +1,9 @@
 """Parquet files that hold images, as Hugging Face and pandas write them."""
 
 import json
-import os
 import re
 import tempfile
+import threading
 import weakref
 from array import array
 from collections.abc import Iterator
@@ -33,12 +33,10 @@ class SpooledFiles:
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as this object lives)
         weakref.finalize(self, self._spool.close)
         self._offsets = array("q", [0])
+        self._lock = threading.Lock()
 
     def append(self, data: bytes) -> None:
         self._offsets.append(self._offsets[-1] + self._spool.write(data))
-
-    def flush(self) -> None:
-        self._spool.flush()
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -48,7 +46,9 @@ class SpooledFiles:
 
     def data(self, index: int) -> bytes:
         start, end = self._offsets[index], self._offsets[index + 1]
-        return os.pread(self._spool.fileno(), end - start, start)
+        with self._lock:
+            self._spool.seek(start)
+            return self._spool.read(end - start)
 
 
 def list_parquet(root: Path, shards: list[str]) -> Listing[Files]:
@@ -73,8 +73,6 @@ def list_parquet(root: Path, shards: list[str]) -> Listing[Files]:
                     labels[split].append(label)
         except (pa.ArrowException, OSError, ValueError) as error:
             raise InputError(f"Cannot read {root / name}: {error}") from error
-    for spool in spools.values():
-        spool.flush()
     notes = left_out([*map(printable, others)], "Parquet file", "of no known split")
     reread = [printable(name) for name in shards if not names.was_role(re.split(r"[-_.]", Path(name).name)[0])]
     return Listing(dict(spools), dict(labels), class_order, notes, MINUS_ONE, reread)

@@ -1,4 +1,4 @@
-"""Linear layers on 8-bit integers, for an x86 CPU without bfloat16. The only use of oneDNN's private ops."""
+"""Linear layers on 8-bit integers, for an x86 CPU without bfloat16."""
 
 import copy
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from aatmatch_fast import torch_private
 from aatmatch_fast.models.probe import Probe
 
 _LARGEST_WEIGHT = 63
@@ -44,9 +45,7 @@ class _IntegerLinear(nn.Module):
         low = x.amin(-1, keepdim=True)
         step = (x.amax(-1, keepdim=True) - low).clamp_(min=1e-12) / 255
         levels = x.mul_(1 / step).add_(0.5 - low / step).to(torch.uint8)
-        sums = torch.ops.onednn.qlinear_pointwise(
-            levels, 1.0, 0, self._packed, self._steps, self._zeros, None, 1.0, 0, torch.float32, "none", [], ""
-        )
+        sums = self._product(levels)
         return torch.addcmul(self._bias, sums, step, out=sums).addcmul_(low, self._totals)
 
     def _round_weights(self, layer: nn.Linear, rows: Tensor) -> None:
@@ -62,9 +61,8 @@ class _IntegerLinear(nn.Module):
         weight = weight * ranges.sqrt()
         steps = weight.abs().amax(1).clamp(min=1e-12) / _LARGEST_WEIGHT
         rounded = (weight / steps[:, None]).round()
-        self._packed = torch.ops.onednn.qlinear_prepack(rounded.to(torch.int8), None)
-        self._steps, self._totals = steps.float(), (steps * rounded.sum(1)).float()
-        self._zeros = torch.zeros(len(weight), dtype=torch.int64)
+        self._product = torch_private.integer_linear(rounded.to(torch.int8), steps.float())
+        self._totals = (steps * rounded.sum(1)).float()
 
 
 def _mosaics(channels: int, height: int, width: int) -> Tensor:

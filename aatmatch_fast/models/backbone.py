@@ -7,8 +7,8 @@ from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from aatmatch_fast import torch_private
 from aatmatch_fast.config.data import LARGEST_SIDE, Filter
 from aatmatch_fast.data.image_set import ImageFormat
 from aatmatch_fast.errors import InputError, unknown
@@ -134,4 +134,4 @@ def as_backbone(network: nn.Module | Backbone, *, in_place: bool) -> Backbone:
 
 
 def has_batch_norm(network: nn.Module) -> bool:
-    return any(isinstance(module, _BatchNorm) for module in network.modules())
+    return any(isinstance(module, torch_private.BatchNorm) for module in network.modules())

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from aatmatch_fast.ops.library import native, not_differentiable
+from aatmatch_fast.ops.library import fake, native, not_differentiable
 
 
 def adversarial_step(
@@ -35,7 +35,7 @@ def adversarial_step(
     return native.adversarial_step.default(x_adv, x, grad, target, class_eps, radius, low, high)
 
 
-@torch.library.register_fake("aatmatch::adversarial_step")
+@fake("adversarial_step")
 def _(x_adv: Tensor, *others: object) -> Tensor:
     channels_last = not x_adv.is_contiguous() and x_adv.is_contiguous(memory_format=torch.channels_last)
     return torch.empty_like(x_adv, memory_format=torch.channels_last if channels_last else torch.contiguous_format)

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from aatmatch_fast.ops.library import native, not_differentiable
+from aatmatch_fast.ops.library import fake, native, not_differentiable
 
 RULES = ("sgd", "momentum", "nesterov", "adam", "adamw")  # In the order of the kernels' Rule.
 
@@ -48,7 +47,7 @@ def fused_update(
     )
 
 
-@torch.library.register_fake("aatmatch::fused_update")
+@fake("fused_update")
 def _(*arguments: object) -> None:
     return None
 

@@ -1,34 +1,61 @@
-"""Loads the native library, which defines the ops in `torch.ops.aatmatch`."""
+"""The native library, which defines the ops in `torch.ops.aatmatch`. It is loaded when the first one is used."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, TypeVar
 
 import torch
 
 PATH = Path(__file__).with_name("libaatmatch.so")
 
-if not PATH.exists():
-    raise ImportError(f"{PATH} is not built. Run `pip install .` or `python setup.py build_ext --inplace`.")
-torch.ops.load_library(str(PATH))
+F = TypeVar("F", bound=Callable[..., Any])
 
-native = torch.ops.aatmatch
-NAMES = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aatmatch::"))
-HAS_CUDA = any(torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA") for name in NAMES)
+registrations = torch.library.Library("aatmatch", "IMPL")
+waiting: list[Callable[[], object]] | None = []
+"""What is to be registered once the ops exist. None from then on."""
 
-_registrations = torch.library.Library("aatmatch", "IMPL")
+
+def load() -> None:
+    """An import does it once and under a lock, and `torch.compile` carries it out in place of tracing it."""
+    import aatmatch_fast.ops.loaded  # noqa: F401
+
+
+def has_cuda() -> bool:
+    """Whether this build has CUDA kernels."""
+    if not PATH.exists():
+        return False
+    from aatmatch_fast.ops.loaded import HAS_CUDA
+
+    return HAS_CUDA
+
+
+class _Native:
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_"):  # Tools that inspect a module ask for such names.
+            load()
+        return getattr(torch.ops.aatmatch, name)
+
+
+native = _Native()
+
+
+def when_loaded(register: Callable[[], object]) -> None:
+    if waiting is None:
+        register()
+    else:
+        waiting.append(register)
+
+
+def fake(name: str) -> Callable[[F], F]:
+    """Decorates the function that gives the shapes of an op's results."""
+
+    def note(function: F) -> F:
+        when_loaded(lambda: torch.library.register_fake(f"aatmatch::{name}", function))
+        return function
+
+    return note
 
 
 def not_differentiable(name: str) -> None:
     """Declare that the op's results never require a gradient, whatever its inputs do."""
-    _registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
-
-
-def _refuse_gpu(*args: object, **kwargs: object) -> NoReturn:
-    raise RuntimeError(
-        "This build of aatmatch-fast has no CUDA kernels. Install it again with nvcc on PATH, or use the CPU."
-    )
-
-
-if not HAS_CUDA:
-    for _name in NAMES:
-        _registrations.impl(_name, _refuse_gpu, "CUDA")
+    when_loaded(lambda: registrations.impl(name, torch.library.fallthrough_kernel, "Autograd"))

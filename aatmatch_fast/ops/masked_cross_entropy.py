@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aatmatch_fast.ops.library import native
+from aatmatch_fast.ops.library import fake, native, when_loaded
 
 WEIGHT_MAPS = ("none", "linear", "concave", "convex")  # In the order of the kernels' WeightMap.
 
@@ -43,13 +43,13 @@ def masked_cross_entropy(
     )[0]
 
 
-@torch.library.register_fake("aatmatch::masked_cross_entropy")
+@fake("masked_cross_entropy")
 def _(logits: Tensor, *others: object) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(logits.dtype, torch.float32)
     return logits.new_empty((), dtype=dtype), logits.new_empty((logits.shape[0], 3), dtype=dtype)
 
 
-@torch.library.register_fake("aatmatch::masked_cross_entropy_backward")
+@fake("masked_cross_entropy_backward")
 def _(grad_loss: Tensor, logits: Tensor, target: Tensor, saved: Tensor) -> Tensor:
     return logits.new_empty(logits.shape)
 
@@ -69,4 +69,4 @@ def _backward(ctx: Any, grad_loss: Tensor | None, grad_saved: None) -> tuple[Ten
     return native.masked_cross_entropy_backward.default(grad_loss, *ctx.saved_tensors), *(None,) * 6
 
 
-torch.library.register_autograd("aatmatch::masked_cross_entropy", _backward, setup_context=_save)
+when_loaded(lambda: torch.library.register_autograd("aatmatch::masked_cross_entropy", _backward, setup_context=_save))

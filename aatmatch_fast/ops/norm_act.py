@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from aatmatch_fast.ops.library import native
+from aatmatch_fast.ops.library import fake, native
 
 
 def norm_act(
@@ -90,11 +90,11 @@ def images_like(x: Tensor, wanted: bool = True) -> Tensor:
     return torch.empty_like(x, memory_format=torch.channels_last) if wanted else x.new_empty(0)
 
 
-@torch.library.register_fake("aatmatch::norm_act")
+@fake("norm_act")
 def _(x: Tensor, residual: Tensor | None, moments: Tensor | None, weight: Tensor, *others: Any) -> Any:
     return images_like(x, others[-1]), images_like(x, residual is not None), weight.new_empty(4, x.shape[1])
 
 
-@torch.library.register_fake("aatmatch::norm_act_backward")
+@fake("norm_act_backward")
 def _(grad: Tensor, x: Tensor, skip: Tensor | None, sums: Tensor | None, affine: Tensor, *others: Any) -> Any:
     return images_like(x), affine.new_empty(2, x.shape[1])

@@ -1,9 +1,8 @@
 """The count of confident predictions per class."""
 
-import torch
 from torch import Tensor
 
-from aatmatch_fast.ops.library import native, not_differentiable
+from aatmatch_fast.ops.library import fake, native, not_differentiable
 
 
 def update_class_counts(logits: Tensor, index: Tensor, table: Tensor, counts: Tensor, tau: float) -> None:
@@ -20,7 +19,7 @@ def update_class_counts(logits: Tensor, index: Tensor, table: Tensor, counts: Te
     native.update_class_counts.default(logits, index, table, counts, tau)
 
 
-@torch.library.register_fake("aatmatch::update_class_counts")
+@fake("update_class_counts")
 def _(*arguments: object) -> None:
     return None
 

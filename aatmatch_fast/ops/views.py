@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aatmatch_fast.ops.library import native
+from aatmatch_fast.ops.library import fake, native
 
 OPERATIONS_PER_VIEW = 3
 BLEND_ONE = 256
@@ -66,7 +66,7 @@ def make_views(images: Tensor, plan: Tensor, operations: Tensor, channels_last: 
     return native.make_views.default(images, plan, operations, channels_last)
 
 
-@torch.library.register_fake("aatmatch::make_views")
+@fake("make_views")
 def _(images: Tensor, plan: Tensor, operations: Tensor, channels_last: bool) -> Tensor:
     _, height, width, channels = images.shape
     return torch.empty(

@@ -30,7 +30,7 @@ def kernels_used(settings: Settings) -> dict[str, str]:
 def prove_kernels(settings: Settings, device: torch.device, say: Callable[[str], None]) -> None:
     """Stop unless each kernel matches its reference. A pass is remembered, and a failure never is."""
     used = kernels_used(settings)
-    if used and device.type == "cuda" and not library.HAS_CUDA:
+    if used and device.type == "cuda" and not library.has_cuda():
         raise InputError("This build has no CUDA kernels. Install again with nvcc on PATH, or add --device cpu.")
     passes = platformdirs.user_cache_path("aatmatch") / "kernels" / _meeting(device)
     if not (new := [name for name in used if not (passes / name).exists()]):

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from aatmatch_fast import data
+from aatmatch_fast import data, torch_private
 from aatmatch_fast.errors import TrainingError
 from aatmatch_fast.models.backbone import Backbone
 from aatmatch_fast.runs.config import Config
@@ -62,7 +61,7 @@ def check_replay(
             step.advance()
             step.feed.prepare(int(step.number))
             try:
-                trace = make_fx(lambda: step())()
+                trace = torch_private.trace(step)
             except RuntimeError as error:
                 raise ReplayError(f"The step cannot be traced: {obstacle or error}.") from error
         replayed = _train(step, trace)

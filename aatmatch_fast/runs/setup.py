@@ -49,7 +49,7 @@ class Setup:
 
     @cached_property
     def machine(self) -> Machine:
-        return Machine.of(self.device, self.ranks.count, library.HAS_CUDA)
+        return Machine.of(self.device, self.ranks.count, self.device.type == "cuda" and library.has_cuda())
 
     @cached_property
     def settings(self) -> Settings:

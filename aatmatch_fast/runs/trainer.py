@@ -10,17 +10,19 @@ from typing import Any
 from rich.console import Console
 from torch import nn
 
-from aatmatch_fast import data, heap
+from aatmatch_fast import data
 from aatmatch_fast.config.settings import Settings
 from aatmatch_fast.hardware import cudnn_tuned, explained_memory_errors
 from aatmatch_fast.inference.model_file import StoredModel, TrainedModel
+from aatmatch_fast.linux import heap
 from aatmatch_fast.models.backbone import Backbone, as_backbone
+from aatmatch_fast.ops import library
 from aatmatch_fast.report.summary import Summary
 from aatmatch_fast.runs import claim, head_fit, outcome
 from aatmatch_fast.runs.config import Config
 from aatmatch_fast.runs.folder import RunFolder
 from aatmatch_fast.runs.learner import Learner
-from aatmatch_fast.runs.proof import prove_kernels
+from aatmatch_fast.runs.proof import kernels_used, prove_kernels
 from aatmatch_fast.runs.recorder import Recorder
 from aatmatch_fast.runs.setup import Setup
 from aatmatch_fast.runs.sources import Reader
@@ -111,8 +113,10 @@ class Trainer:
         for line in [*getattr(asked.config, "notes", ()), *data.describe(setup.dataset, setup.labeled)]:
             say(visible(line))
         request = None if folder is None else claim.request_of(setup, folder)
-        if setup.device.type == "cuda" and setup.settings.train.steps != 0:
-            prove_kernels(setup.settings, setup.device, say)
+        if setup.settings.train.steps != 0 and kernels_used(setup.settings):
+            library.load()  # Before the embedding, which needs none of it.
+            if setup.device.type == "cuda":
+                prove_kernels(setup.settings, setup.device, say)
         stack.enter_context(cudnn_tuned(setup.settings.train.deterministic))
         recorder = stack.enter_context(closing(Recorder(folder, setup.settings.train.tensorboard)))
         checkpoint, start = ranks.from_first(lambda: recorder.saved(say))

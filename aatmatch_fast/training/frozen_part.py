@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from aatmatch_fast import torch_private
 from aatmatch_fast.augment.batch import Batch
 from aatmatch_fast.methods.context import joined
 from aatmatch_fast.models.blocks import Cut
@@ -19,7 +20,7 @@ class FrozenPart:
 
     def __init__(self, cut: Cut, model: nn.Module, batch: Batch, attacked: bool) -> None:
         self._cut, self._model, self._images = cut, model, batch.images
-        self._version = batch.images._version
+        self._writes = torch_private.writes(batch.images)
         ends = list(accumulate(map(len, (*batch.labeled, *batch.unlabeled))))
         self._views = [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
         self._with_graph = set(self._views[: len(batch.labeled) + 1] if attacked else ())
@@ -41,7 +42,7 @@ class FrozenPart:
     def _views_in(self, images: Tensor) -> list[range]:
         """The whole views that these images are, if they lie in the batch's memory and nothing has written to it."""
         whole = self._images
-        if images.untyped_storage() is not whole.untyped_storage() or whole._version != self._version:
+        if images.untyped_storage() is not whole.untyped_storage() or torch_private.writes(whole) != self._writes:
             return []
         if images.stride() != whole.stride() or images.shape[1:] != whole.shape[1:]:
             return []

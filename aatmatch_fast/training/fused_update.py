@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, nn
 
+from aatmatch_fast import torch_private
 from aatmatch_fast.config.optimizer import OptimizerSettings
 from aatmatch_fast.ops.fused_update import fused_update
 from aatmatch_fast.ranks import Ranks
@@ -61,9 +62,9 @@ class FusedUpdate:
         if self._settings.name != "sgd" and optimised:
             steps = [self._state[parameter]["step"] for parameter in optimised]
             if used is None:
-                torch._foreach_add_(steps, 1)
+                torch_private.add_to_all(steps, 1)
             else:
-                torch._foreach_add_(steps, (used > 0).double().unbind())
+                torch_private.add_to_all(steps, (used > 0).double().unbind())
         fused_update(
             tensors,
             [given[parameter] for parameter in optimised],
@@ -106,15 +107,15 @@ class _Exchange:
         places, values = list(self._statistics), list(self._buffers)
         for place, flag, gradient in zip(self._gradients, self.used.values(), gradients, strict=True):
             if gradient is None:
-                torch._foreach_zero_([place, flag])
+                torch_private.zero_all([place, flag])
             else:
                 places.append(place)
                 values.append(gradient)
         if places:
-            torch._foreach_copy_(places, values)
+            torch_private.copy_all(places, values)
         self._ranks.average_(self._flat.data)
         if self._buffers:
-            torch._foreach_copy_(self._buffers, self._statistics)
+            torch_private.copy_all(self._buffers, self._statistics)
         return self._gradients
 
 

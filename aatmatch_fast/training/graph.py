@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from aatmatch_fast import torch_private
 from aatmatch_fast.training.rehearsal import rehearsal, replay_obstacle
 from aatmatch_fast.training.step import Step
 
@@ -73,10 +74,10 @@ def _end_failed_capture(device: torch.device, pool: tuple[int, int]) -> None:
     if torch.cuda.get_allocator_backend() != "native":
         return
     with suppress(RuntimeError):  # torch 2.11's allocator thinks that the capture goes on, and then frees nothing.
-        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch_private.stop_allocating_to_pool(device, pool)
     gc.collect()
     torch.cuda.empty_cache()
     # Before 2.14, torch keeps its hold on the pool. That shows in unused memory which has just not been freed.
     if any(part["segment_pool_id"] == pool and not part["active_size"] for part in torch.cuda.memory_snapshot()):
-        torch._C._cuda_releasePool(device.index, pool)
+        torch_private.release_pool(device, pool)
         torch.cuda.empty_cache()

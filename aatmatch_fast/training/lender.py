@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from aatmatch_fast import torch_private
 from aatmatch_fast.models.fused import autocast_weights
 
 
@@ -59,11 +60,11 @@ class Lender:
         stand_ins = self._copies | (self._leaves(learning) if learning else {})
         try:
             for layer, name, weight in places:
-                layer._parameters[name] = stand_ins.get(weight, weight)  # type: ignore[assignment]
+                torch_private.parameter_slots(layer)[name] = stand_ins.get(weight, weight)
             yield
         finally:
             for layer, name, weight in places:
-                layer._parameters[name] = weight
+                torch_private.parameter_slots(layer)[name] = weight
 
     def gradients(self, loss: Tensor) -> list[Tensor | None]:
         """As `torch.autograd.grad` gives them for `parameters`, which also adds the passes from last to first."""
@@ -76,7 +77,7 @@ class Lender:
             _copy(wide, parts)
             parts |= wide
             if both := [weight for weight in parts if weight in totals]:
-                torch._foreach_add_([totals[weight] for weight in both], [parts[weight] for weight in both])
+                torch_private.add_to_all([totals[weight] for weight in both], [parts[weight] for weight in both])
             totals = parts | totals
         return [totals.get(weight) for weight in self._parameters]
 
@@ -94,4 +95,4 @@ class Lender:
 
 def _copy(targets: Mapping[Tensor, Tensor], sources: Mapping[Tensor, Tensor]) -> None:
     if targets:
-        torch._foreach_copy_(list(targets.values()), [sources[weight] for weight in targets])
+        torch_private.copy_all(list(targets.values()), [sources[weight] for weight in targets])

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from aatmatch_fast.errors import Interrupted, TrainingError
-from aatmatch_fast.threads import SlowdownNotice
+from aatmatch_fast.linux.threads import SlowdownNotice
 from aatmatch_fast.training.checkpoints import Checkpoint
 from aatmatch_fast.training.clock import StepClock
 from aatmatch_fast.training.progress import ProgressDisplay

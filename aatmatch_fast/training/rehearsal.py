@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from aatmatch_fast import torch_private
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.training import generators
 from aatmatch_fast.training.step import Step
@@ -69,7 +69,7 @@ def replay_obstacle(step: Step) -> str | None:
     return watch.obstacle or (f"{changed[0]} changes on the host at each step" if changed else None)
 
 
-class _HostWatch(TorchDispatchMode):
+class _HostWatch(torch_private.DispatchMode):
     """Notes the first op that makes the host wait for the device, or that feeds it from host memory."""
 
     def __init__(self, device: torch.device) -> None:
@@ -119,12 +119,7 @@ def _host_state(step: Step) -> dict[str, Any]:
     if step.device.type != "cpu":
         state["torch's CPU generator"] = torch.get_rng_state().numpy().tobytes()
     for path, module in _modules(step):
-        attributes = vars(module) | module._buffers | module._parameters
-        state |= {
-            f"{path}.{key}": _shallow(value)
-            for key, value in attributes.items()
-            if key not in ("_buffers", "_parameters")
-        }
+        state |= {f"{path}.{key}": _shallow(value) for key, value in torch_private.attributes(module).items()}
     return state
 
 

@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from aatmatch_fast import methods, ops, reference
+from aatmatch_fast import methods, ops, reference, torch_private
 from aatmatch_fast.augment import open_feed
 from aatmatch_fast.augment.batch import BatchLayout
 from aatmatch_fast.config.settings import Settings
@@ -56,7 +55,7 @@ class Step:
             student.get_submodule(name).eval()
         frozen: list[Tensor] = [parameter for parameter in student.parameters() if not parameter.requires_grad]
         for module in student.modules():
-            if settings.model.freeze_statistics and isinstance(module, _BatchNorm):
+            if settings.model.freeze_statistics and isinstance(module, torch_private.BatchNorm):
                 frozen += module.eval().buffers()
         shared = {id(tensor): tensor for tensor in frozen}
         self.momentum_model = copy.deepcopy(self.student, dict(shared)).eval().requires_grad_(False)

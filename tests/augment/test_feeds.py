@@ -9,11 +9,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from aatmatch_fast.augment import BatchLayout, feeds, native
-from aatmatch_fast.augment.memory import free_bytes
 from aatmatch_fast.augment.plan import Plan
 from aatmatch_fast.config.augment import AugmentSettings
 from aatmatch_fast.data.arrays import ArrayImages
 from aatmatch_fast.errors import InputError
+from aatmatch_fast.linux.memory import free_bytes
 from tests.augment import pillow_views
 from tests.augment.samples import CPU, LAYOUT, NAMES, batch_at, feed_of, pictures, pool_of
 

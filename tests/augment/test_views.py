@@ -12,6 +12,7 @@ from aatmatch_fast.augment import BatchLayout
 from aatmatch_fast.augment.operations import operation_table
 from aatmatch_fast.augment.plan import Plan
 from aatmatch_fast.config.augment import AugmentSettings
+from aatmatch_fast.ops.library import native
 from aatmatch_fast.ops.views import OPERATION_RECORD, VIEW_RECORD, Kind, as_words, make_views
 from tests.augment import pillow_views
 from tests.augment.samples import NAMES, every_magnitude, pictures, pool_of
@@ -77,7 +78,7 @@ def test_opcheck(device):
     pixels = pictures(4, 9, 11)
     for channels_last in (False, True):
         inputs = (*arguments(pixels, drawn(pixels, 5), device), channels_last)
-        torch.library.opcheck(torch.ops.aatmatch.make_views.default, inputs)
+        torch.library.opcheck(native.make_views.default, inputs)
 
 
 def test_strided_inputs_and_an_empty_plan(device):

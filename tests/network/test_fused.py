@@ -79,7 +79,7 @@ def test_large_activations_reuse_their_memory():
     """It changes the allocator, so it gets a process of its own. A result here has 8,192 pages."""
     program = """
 import resource, torch
-from aatmatch_fast.heap import keeping_freed_memory
+from aatmatch_fast.linux.heap import keeping_freed_memory
 from aatmatch_fast.models.fused import FusedNormAct
 norm, x = FusedNormAct(32), torch.ones(256, 32, 32, 32).permute(0, 3, 1, 2)
 with keeping_freed_memory():

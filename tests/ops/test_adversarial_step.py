@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aatmatch_fast import ops, reference
+from aatmatch_fast.ops.library import native
 from tests.ops.checks import assert_out_of_range, spread_out, threads
 
 RADIUS = 8 / 255
@@ -114,4 +115,4 @@ def test_bad_arguments(change, message):
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "spread_out"])
 def test_opcheck(device, layout):
     x_adv, *others = make_inputs(device).values()
-    torch.library.opcheck(torch.ops.aatmatch.adversarial_step, (LAYOUTS[layout](x_adv), *others, 0.0, 1.0))
+    torch.library.opcheck(native.adversarial_step, (LAYOUTS[layout](x_adv), *others, 0.0, 1.0))

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from aatmatch_fast import ops, reference
 from aatmatch_fast.cli import app
-from aatmatch_fast.ops import library
+from aatmatch_fast.ops import library, loaded
 from aatmatch_fast.training.kernel_checks import CHECKS
 
 
@@ -13,11 +13,11 @@ def test_a_sound_build_passes(device):
     result = CliRunner().invoke(app, ["doctor", "--device", device.type])
     assert result.exit_code == 0, result.output
     assert result.output.count("ok: ") + result.output.count("not used: ") == len(CHECKS)
-    assert ("nvcc" in result.output) == library.HAS_CUDA
+    assert ("nvcc" in result.output) == library.has_cuda()
 
 
 def test_every_native_op_has_a_check():
-    names = {name.removeprefix("aatmatch::").removesuffix("_backward") for name in library.NAMES}
+    names = {name.removeprefix("aatmatch::").removesuffix("_backward") for name in loaded.NAMES}
     assert names <= set(CHECKS)
 
 

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from aatmatch_fast.config.optimizer import OptimizerSettings
 from aatmatch_fast.ops.fused_update import fused_update
+from aatmatch_fast.ops.library import native
 from aatmatch_fast.ranks import Ranks
 from aatmatch_fast.training.fused_update import FusedUpdate
 from aatmatch_fast.training.update import PlainUpdate, trainable
@@ -186,4 +187,4 @@ def test_bad_arguments(change, message):
 def test_opcheck(device):
     *lists, lr, momentum, _, decays = make_inputs(device).values()
     arguments = (*lists, None, lr, momentum, decays, 2, 0.9, 0.999, 1e-8)
-    torch.library.opcheck(torch.ops.aatmatch.fused_update, arguments)
+    torch.library.opcheck(native.fused_update, arguments)

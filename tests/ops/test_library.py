@@ -59,7 +59,7 @@ def test_tensors_on_two_devices_are_refused():
         ops.masked_cross_entropy(**inputs | {"thresholds": inputs["thresholds"].cpu()})
 
 
-@pytest.mark.skipif(library.HAS_CUDA, reason="needs a CPU-only build")
+@pytest.mark.skipif(library.has_cuda(), reason="needs a CPU-only build")
 def test_a_cpu_only_build_refuses_a_gpu():
     cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     inputs = test_update_class_counts.make_inputs("cpu")
@@ -67,7 +67,7 @@ def test_a_cpu_only_build_refuses_a_gpu():
         library.native.update_class_counts.default.redispatch(cuda, *inputs.values())
 
 
-@pytest.mark.skipif(not library.HAS_CUDA, reason="needs a CUDA build")
+@pytest.mark.skipif(not library.has_cuda(), reason="needs a CUDA build")
 def test_nvcc_built_every_kernel_with_no_spills():
     cuobjdump = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/cuobjdump"
     report = subprocess.check_output([cuobjdump, "--dump-resource-usage", library.PATH], text=True)

@@ -6,6 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from aatmatch_fast import ops, reference
+from aatmatch_fast.ops.library import native
 from aatmatch_fast.ops.masked_cross_entropy import WEIGHT_MAPS
 from tests.ops.checks import (
     LOGIT_DTYPES,
@@ -208,17 +209,17 @@ def test_bad_arguments(change, message):
 def test_opcheck(device, dtype):
     logits, target, *others = make_inputs(device, dtype=dtype).values()
     arguments = (logits.requires_grad_(), target, *others, 3, 5.0, None)
-    torch.library.opcheck(torch.ops.aatmatch.masked_cross_entropy, arguments)
-    loss, saved = torch.ops.aatmatch.masked_cross_entropy(*arguments)
+    torch.library.opcheck(native.masked_cross_entropy, arguments)
+    loss, saved = native.masked_cross_entropy(*arguments)
     arguments = (loss.detach(), logits.detach(), target, saved)
-    torch.library.opcheck(torch.ops.aatmatch.masked_cross_entropy_backward, arguments)
+    torch.library.opcheck(native.masked_cross_entropy_backward, arguments)
 
 
 def backward_of(logits, rest, target):
     """With a peak of 0 and a scale of 1, the gradient is −rest for the target and exp(logit) for the others."""
     saved = torch.stack([torch.zeros_like(rest), rest, torch.ones_like(rest)], 1)
     target = torch.full_like(rest, target, dtype=torch.int64)
-    return torch.ops.aatmatch.masked_cross_entropy_backward(rest.new_ones(()), logits, target, saved)
+    return native.masked_cross_entropy_backward(rest.new_ones(()), logits, target, saved)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

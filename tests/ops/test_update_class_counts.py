@@ -6,6 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from aatmatch_fast import ops, reference
+from aatmatch_fast.ops.library import native
 from tests.ops.checks import LOGIT_DTYPES, assert_out_of_range, spread_out, threads
 
 
@@ -117,4 +118,4 @@ def test_bad_arguments(change, message):
 
 
 def test_opcheck(device):
-    torch.library.opcheck(torch.ops.aatmatch.update_class_counts, tuple(make_inputs(device).values()))
+    torch.library.opcheck(native.update_class_counts, tuple(make_inputs(device).values()))

@@ -57,6 +57,6 @@ def test_every_kernel_is_proved_by_some_run():
 
 
 def test_a_cpu_only_build_refuses_a_gpu(monkeypatch):
-    monkeypatch.setattr(library, "HAS_CUDA", False)
+    monkeypatch.setattr(library, "has_cuda", lambda: False)
     with pytest.raises(InputError, match="no CUDA kernels"):
         checked(torch.device("cuda"))

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 
+from aatmatch_fast.ops import library
 from tests.shim.build import LIBRARY, ORDERS
 
 # These tests are about PyTorch's tracers and not the kernels, and are slow under the sanitizer.
@@ -14,8 +15,7 @@ LEFT_OUT = ("compile", "opcheck")
 
 @pytest.fixture(scope="session", autouse=True, params=ORDERS)
 def thread_order(request):
-    import aatmatch_fast.ops  # noqa: F401 (It defines the ops whose kernels are replaced.)
-
+    library.load()  # It defines the ops whose kernels are replaced.
     with warnings.catch_warnings(action="ignore"):
         torch.ops.load_library(str(LIBRARY))
     ctypes.CDLL(str(LIBRARY)).shim_set_descending(request.param == "descending")

@@ -17,7 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from aatmatch_fast import cgroups
+from aatmatch_fast import linux
+from aatmatch_fast.linux import cgroups
 
 _LOOK_SECONDS = 0.25
 _PATIENCE_SECONDS = 5.0
@@ -37,7 +38,7 @@ class Cores:
         """How many cores, on average since the last call."""
         before, self._last = self._last, self._read()
         (began, own_before, busy_before), (now, own, busy) = before, self._last
-        allowed = os.sched_getaffinity(0)
+        allowed = linux.allowed_cpus()
         others = sum(busy[cpu] - busy_before[cpu] for cpu in allowed & busy.keys() & busy_before.keys())
         others -= own - own_before
         return min(len(allowed) - max(others, 0) / (now - began), self._quota)
@@ -54,7 +55,10 @@ class Cores:
 def managed() -> Iterator[None]:
     """For the command line, which owns its process. Enter it before torch is imported."""
     global _managed
-    cpus, quota = len(os.sched_getaffinity(0)), cgroups.cpu_limit()
+    if not linux.PRESENT:
+        yield
+        return
+    cpus, quota = len(linux.allowed_cpus()), cgroups.cpu_limit()
     if quota < cpus:
         os.environ.setdefault("OMP_NUM_THREADS", str(math.ceil(quota)))
     done = threading.Event()

@@ -4,12 +4,17 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from aatmatch_fast import linux
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     """Make glibc's `malloc` reuse large freed blocks, and afterwards give them back to the system."""
+    if not linux.PRESENT:
+        yield
+        return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)

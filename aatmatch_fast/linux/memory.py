@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from aatmatch_fast import cgroups
+from aatmatch_fast.linux import cgroups
 
 
 def free_bytes(device: torch.device, root: Path = Path("/")) -> int:
