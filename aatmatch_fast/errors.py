@@ -20,6 +20,10 @@ class Interrupted(TrainingError):
         self.signal = signal
 
 
+class StopTraining(Exception):
+    """A callback raises this to end the run now, with the model as it is."""
+
+
 def unknown(kind: str, name: str, known: Collection[str]) -> InputError:
     """The error for a name that is not among the known ones."""
     close = get_close_matches(name[:80], known, n=1)

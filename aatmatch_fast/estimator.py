@@ -167,6 +167,8 @@ def _images(X: Any, channel_counts: Collection[int], *, colour: bool = False) ->
     """Refuses what could be one image, whose rows or channels would be taken for so many grey images."""
     if issparse(X):
         raise InputError("Sparse input is not supported. Pass an array of images.")
+    if isinstance(X, torch.utils.data.Dataset | torch.utils.data.DataLoader):
+        raise InputError("The estimator takes arrays. Give a torch data set to Trainer, through data.from_torch.")
     images = arrays.as_array(X)
     if images.ndim == 3:
         count, height, width = images.shape

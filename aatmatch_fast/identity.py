@@ -3,14 +3,19 @@
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
-from inspect import unwrap
-from types import CodeType, FunctionType
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from functools import partial
+from inspect import getclosurevars, unwrap
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 CODE = f"code under Python {sys.version_info.major}.{sys.version_info.minor}"
 """Bytecode differs between releases, so only digests under the same name can be compared."""
+AUGMENTATION = "augmentation"
 
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), __file__.removesuffix("identity.py"))
 
@@ -34,10 +39,46 @@ def tensor_digest(tensors: Iterable[Tensor]) -> str:
     return state.hexdigest()[:16]
 
 
-def code_digest(classes: Iterable[type]) -> str:
-    """Covers what the user wrote of these classes, and the functions and constants that it names."""
+def code_digest(definitions: Iterable[object]) -> str:
+    """Covers what the user wrote of these classes and functions, and the functions and constants that it names."""
     seen: set[object] = set()
-    return _digest([part for kind in dict.fromkeys(classes) for part in _parts(kind, seen)])
+    return _digest([part for definition in dict.fromkeys(definitions) for part in _parts(definition, seen)])
+
+
+def contents(value: object) -> tuple[str, list[object]]:
+    """A digest of the values inside a function or any other object, and the classes and functions among them."""
+    facts: list[object] = []
+    definitions: list[object] = []
+    pending, seen = [value], dict[int, object]()
+    while pending:
+        if _is_plain(value := pending.pop()) or isinstance(value, Enum):
+            facts.append(value)
+        elif isinstance(value, Tensor | np.ndarray):
+            facts.append(tensor_digest([torch.as_tensor(value)]))
+        elif id(value) not in seen:
+            seen[id(value)] = value  # This keeps its address from being used again.
+            definition = value if isinstance(value, type | FunctionType | BuiltinFunctionType) else type(value)
+            facts.append(definition.__name__)
+            definitions.append(definition)
+            pending += _inside(value)
+    return _digest(facts), definitions
+
+
+def _inside(value: object) -> list[object]:
+    if isinstance(value, Mapping):
+        return [*value.items()]
+    if isinstance(value, tuple | list):
+        return [*value]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, FunctionType):
+        return [value.__defaults__, value.__kwdefaults__, getclosurevars(value).nonlocals]
+    if isinstance(value, type | ModuleType):
+        return []
+    public = {key: inner for key, inner in getattr(value, "__dict__", {}).items() if key[0] != "_"}
+    return [public, [*value.children()], value.state_dict()] if isinstance(value, nn.Module) else [public]
 
 
 def _parts(value: object, seen: set[object]) -> Iterator[object]:
@@ -55,9 +96,15 @@ def _parts(value: object, seen: set[object]) -> Iterator[object]:
     elif isinstance(value, FunctionType) and (function := unwrap(value)) not in seen:
         seen.add(function)
         if isinstance(function, FunctionType) and not function.__code__.co_filename.startswith(_LIBRARIES):
-            names = [name for name in function.__code__.co_names if name in function.__globals__]
+            names = [name for name in _names(function.__code__) if name in function.__globals__]
             for part in (function.__code__, *(function.__defaults__ or ()), *map(function.__globals__.get, names)):
                 yield from _parts(part, seen)
+
+
+def _names(code: CodeType) -> list[str]:
+    """Also those of its lambdas and comprehensions."""
+    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for inner in nested for name in _names(inner))]
 
 
 def _is_plain(value: object) -> bool:

@@ -5,11 +5,13 @@
     {"device": ..., "torch": ..., "threads": ...,
      "benchmarks": {NAME: {"rivals": {RIVAL: {"ms": ..., "spread": ...}, ...}, FACT: ..., ...}, ...}}
 
-pytest-benchmark's own table, and what it saves and compares, are of each benchmark's first rival.
+pytest-benchmark's own table, and what it saves and compares, are of one call of each benchmark's first rival, which
+it times itself. Under a CUDA graph that is one replay of ten calls.
 """
 
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -22,19 +24,20 @@ from bench.timing import Race
 RESULTS = pytest.StashKey[dict]()
 
 
-class FirstRivalsClock:
-    """pytest-benchmark's timer. A whole round moves it on by one call of the first rival."""
-
-    now = 0.0
-
-    @classmethod
-    def read(cls):
-        return cls.now
-
-
 def pytest_addoption(parser):
     parser.addoption("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.addoption("--results", type=Path, default=Path("build/bench.json"), help="where the figures go")
+    parser.addoption("--large", action="store_true", help="give a CPU the sizes that a GPU gets, which takes hours")
+
+
+def is_large(config):
+    return config.getoption("--large") or hardware.find_device(config.getoption("--device")).type == "cuda"
+
+
+def pytest_collection_modifyitems(config, items):
+    if not is_large(config):
+        config.hook.pytest_deselected(items=(left_out := [item for item in items if item.get_closest_marker("large")]))
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_generate_tests(metafunc):
@@ -46,7 +49,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_itemcollected(item):
     if "race" in item.fixturenames:
-        item.add_marker(pytest.mark.benchmark(timer=FirstRivalsClock.read, group=item.path.stem))
+        item.add_marker(pytest.mark.benchmark(group=item.path.stem))
 
 
 @pytest.fixture(scope="session")
@@ -55,6 +58,11 @@ def device(request):
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
+
+
+@pytest.fixture(scope="session")
+def large(request):
+    return is_large(request.config)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -102,17 +110,19 @@ def race(benchmark, record, device):
     def race(rivals, *, check=torch.testing.assert_close, yardsticks=(), rounds=11, **options):
         first, *others = (rival for name, rival in rivals.items() if name not in yardsticks)
         result = first()
+        assert result is not None or not others, "rivals that return nothing cannot be compared"
         for rival in others:
             check(result, rival())
         contest = Race(rivals, device, **options)
-
-        def one_round():
+        ours = next(iter(rivals))
+        if (runs := contest.runs[ours]) == 1:  # A slow call is made once for both clocks.
+            benchmark.pedantic(
+                partial(contest.turn, ours), teardown=partial(contest.round, without=ours), rounds=rounds
+            )
+        else:
+            benchmark.pedantic(partial(contest.time, ours, 1), teardown=contest.round, iterations=runs, rounds=rounds)
+        while min(map(len, contest.seconds.values())) < 2:  # pytest-benchmark was turned off.
             contest.round()
-            FirstRivalsClock.now += next(iter(contest.seconds.values()))[-1]
-
-        benchmark.pedantic(one_round, rounds=rounds)
-        if benchmark.disabled:  # Then it has run one round, which has no spread.
-            one_round()
         timings = contest.timings()
         benchmark.extra_info["rivals"] = {name: asdict(timing) for name, timing in timings.items()}
         record(**benchmark.extra_info)

@@ -14,8 +14,9 @@ import sys
 import tarfile
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean
 
 import numpy as np
 from pyarrow import parquet
@@ -110,17 +111,22 @@ def timing(options):
 
 
 def tuning(options):
-    table("set", "method", "before tuning", f"after {options.minutes:g} minutes", "ratio")
-    for name in [name for name in ("clothing", "tiles") if name in options.sets]:
-        for method in options.methods:
-            figures = []
-            for seed in range(min(options.draws, 3)):
-                out = options.work / "runs" / f"{name}-{method}-{options.minutes:g}-{seed}"
-                run([*train(name, seed, out, options), "--method", method, "--minutes", options.minutes])
-                summary = json.loads((out / "summary.json").read_text())
-                figures.append((summary["untuned"]["balanced_error"], summary["balanced_error"]))
-            before, after = map(fmean, zip(*figures, strict=True))
-            row(name, method, f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}")
+    def one(name, method, seed):
+        out = options.work / "runs" / f"{name}-{method}-{options.minutes:g}-{seed}"
+        threads = {"OMP_NUM_THREADS": str(max(os.cpu_count() // options.jobs, 1))}
+        run([*train(name, seed, out, options), "--method", method, "--minutes", options.minutes], threads)
+        summary = json.loads((out / "summary.json").read_text())
+        return summary["steps"], (summary["untuned"] or summary)["balanced_error"], summary["balanced_error"]
+
+    cases = [(name, method) for method in options.methods for name in ("clothing", "tiles") if name in options.sets]
+    table("set", "method", "steps", "before tuning", f"after {options.minutes:g} minutes", "ratio", "each draw")
+    with ThreadPoolExecutor(options.jobs) as jobs:
+        begun = {case: [jobs.submit(one, *case, seed) for seed in range(min(options.draws, 3))] for case in cases}
+        for case, draws in begun.items():
+            figures = [draw.result() for draw in draws]
+            steps, before, after = np.mean(figures, 0)
+            each = ", ".join(f"{was:.1f} to {now:.1f}" for _, was, now in figures)
+            row(*case, f"{steps:.0f}", f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}", each)
 
 
 def train(name, seed, out, options):
@@ -155,6 +161,7 @@ def main():
     parser.add_argument("--draws", type=int, default=5)
     parser.add_argument("--methods", nargs="+", default=["aatmatch", "fixmatch", "supervised"])
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--jobs", type=int, default=1, help="how many tunings run side by side, sharing the cores")
     parser.add_argument("--image-size", type=int)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--work", type=Path, default=Path("build/few-labels"))

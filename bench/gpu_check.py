@@ -37,11 +37,12 @@ BENCHMARKS = {
     "wide-step": ["bench/test_step.py", "-k", "wrn-28-8"],
     "conv": ["bench/test_conv.py"],
     "layers": ["bench/test_norm_act.py", "bench/test_fused_update.py", "bench/test_launches.py"],
+    "interfaces": ["bench/test_interfaces.py"],
     "methods": ["bench/test_methods.py", "bench/test_step.py::test_other_sizes"],
 }
 USUAL = ["build", "tests", "step", "conv-step", "ops", "views", "startup", "tuned"]
 PARTS = ["build", "tests", "sanitizer", *BENCHMARKS, "accuracy"]
-TOOLS = ["setuptools>=77.0.3", "pybind11>=2.12", "pytest", "pytest-benchmark"]
+TOOLS = ["setuptools>=77.0.3", "pybind11>=2.12", "pytest", "pytest-benchmark>=5.1"]
 TEST_IMPORTS = ["hypothesis", "onnxruntime", "pandas", "psutil"]
 # A part fails if it leaves a test out, unless the machine lacks something optional.
 EXCUSES = "could not import|AATMATCH_TEST_DATA|Hopper GPU"

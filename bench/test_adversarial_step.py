@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from aatmatch_fast import ops, reference
+from bench.sizes import on_a_gpu
 
 
 @pytest.mark.parametrize(
     "shape",
-    [(512, 3, 32, 32), (77, 1, 28, 28), (33, 3, 97, 97), (128, 3, 224, 224)],
+    [(512, 3, 32, 32), (77, 1, 28, 28), on_a_gpu((33, 3, 97, 97)), (128, 3, 224, 224)],
     ids=lambda s: "x".join(map(str, s)),
 )
 def test_adversarial_step(race, record, compiled, device, graph, shape):

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from aatmatch_fast import ops, reference
+from bench.sizes import on_a_gpu
 
 
-@pytest.mark.parametrize(("rows", "classes"), [(448, 10), (448, 100), (448, 1000), (77, 2), (3001, 37)])
+@pytest.mark.parametrize(("rows", "classes"), [(448, 10), on_a_gpu(448, 100), (448, 1000), on_a_gpu(77, 2), (3001, 37)])
 def test_masked_cross_entropy(race, compiled, device, graph, rows, classes):
     logits = 3 * torch.randn(rows, classes, device=device)
     confidence, target = (logits + torch.randn_like(logits)).softmax(1).max(1)

@@ -1,6 +1,7 @@
 """Each method's step, beside the work that its network passes account for."""
 
 import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -20,22 +21,26 @@ class FlopCounter(TorchDispatchMode):
         return result
 
 
-def test_methods(race, record, device):
-    """WRN-28-2 at each method's usual μ. A gap of 1 is AatMatch's time per counted operation.
+def test_methods(race, record, device, large):
+    """WRN-28-2 at each method's usual μ, checked against the reference backend's first loss.
 
-    B is 64, except that a CPU takes the methods with μ = 7 at a quarter of that.
+    B is 64. A CPU takes 16, and 4 where μ is 7. A gap of 1 is AatMatch's time per counted operation.
     """
     rivals, work = {}, {}
     with hardware.cudnn_tuned(deterministic=False):
         for name in sorted(methods.METHODS, key=lambda name: name != "aatmatch"):
-            large = name != "supervised" and Config(recipe="cifar10", method=name).train.mu > 1
-            rivals[name] = TimedStep(device, method=name, batch_size=16 if large and device.type == "cpu" else 64)
+            wide = name != "supervised" and Config(recipe="cifar10", method=name).train.mu > 1
+            options = {"method": name, "batch_size": 64 if large else 4 if wide else 16}
+            rivals[name], reference = TimedStep(device, **options), TimedStep(device, backend="reference", **options)
+            torch.manual_seed(0)
             with FlopCounter() as counter:
                 rivals[name]()
             work[name] = counter.total
-            assert rivals[name].loss == pytest.approx(0, abs=1e3), "a finite loss"
+            torch.manual_seed(0)
+            reference()
+            assert rivals[name].loss == pytest.approx(reference.loss, rel=0.02), name
             rivals[name].capture()
-        timings = race(rivals, rounds=7)
+        timings = race(rivals, yardsticks=list(rivals)[1:], rounds=7 if large else 3)
     pace = {name: timings[name].ms / work[name] for name in rivals}
     record(
         gflop={name: round(count / 1e9, 1) for name, count in work.items()},

@@ -16,6 +16,7 @@ from aatmatch_fast.data import pixels
 from aatmatch_fast.data.arrays import ArrayImages
 from aatmatch_fast.data.image_set import spread
 from aatmatch_fast.data.near_copies import near_copies
+from bench.sizes import on_a_gpu
 
 # A scale, and a JPEG quality or none.
 CHANGES = {"JPEG 75": (1, 75), "JPEG 40": (1, 40), "half size": (0.5, None), "half size, JPEG 75": (0.5, 75)}
@@ -29,8 +30,8 @@ def changed(content, scale, quality):
 
 
 @pytest.mark.skipif("AATMATCH_TEST_DATA" not in os.environ, reason="AATMATCH_TEST_DATA names no folder of real images")
-@pytest.mark.parametrize("name", ["eurosat", "clothing", "tiles", "cifar100", "cifar10"])
-def test_near_copies(name, tmp_path):
+@pytest.mark.parametrize("name", ["eurosat", "clothing", "tiles", "cifar100", on_a_gpu("cifar10")])
+def test_near_copies(name, record, tmp_path):
     folder = Path(os.environ["AATMATCH_TEST_DATA"]) / name
     for archive in folder.glob("*.tar.xz"):
         with tarfile.open(archive) as packed:
@@ -52,5 +53,5 @@ def test_near_copies(name, tmp_path):
         copies = [pixels.prepare(pixels.decode(changed(files.data(row), *how), format), format) for row in rows]
         pairs = near_copies(ArrayImages(np.concatenate([copies, pool])), ArrayImages(test[rows]))
         hits[change] = int(np.sum(pairs[:, 0] == pairs[:, 1]))
-    print(f"\n{name}: {hits}; {len(set(present[:, 1]))} of {len(pool):,} without them; {share:.1%} of loading")
+    record(found=hits, flagged=f"{len(set(present[:, 1]))} of {len(pool):,}", share_of_loading=round(share, 3))
     assert hits["JPEG 75"] >= 90

@@ -6,8 +6,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from aatmatch_fast.ops.norm_act import norm_act
+from bench.sizes import on_a_gpu
 
-SHAPES = [(960, 32, 32, 32), (512, 128, 8, 8), (512, 512, 8, 8), (77, 24, 28, 28)]
+SHAPES = [on_a_gpu((960, 32, 32, 32)), (512, 128, 8, 8), on_a_gpu((512, 512, 8, 8)), (77, 24, 28, 28)]
 # Reads and writes of an activation. Forward: the sum takes 3 and the norm 2. Backward: 2, and then 4.
 PASSES = {"eval": 4, "forward": 5, "forward and backward": 11}
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from aatmatch_fast import hardware
+from bench.sizes import on_a_gpu
 from bench.steps import TimedStep, peak_megabytes
 from bench.tuned import TunedStep
 
@@ -48,16 +49,18 @@ def run_race(race, record, device, classes, against, **options):
     if against == "reference":
         rivals["reference"], peaks["reference"] = with_default_cudnn, peak_megabytes(with_default_cudnn, device)
     record(peak_mb=peaks, batch_size=options["batch_size"])
-    race(rivals, rounds=11 if device.type == "cuda" else 3)
+    race(rivals, yardsticks=list(rivals)[1:], rounds=11 if device.type == "cuda" else 3)
 
 
-@pytest.mark.parametrize("against", ["reference", "tuned", "float16"])
-@pytest.mark.parametrize("model", ["wrn-28-2", "wrn-28-8"])
-def test_step(model, against, race, record, device):
-    """The paper's batch, except that a CPU takes WRN-28-8 at a sixteenth of it. `float16` is `tuned` in that type."""
+@pytest.mark.parametrize("against", ["reference", "tuned", on_a_gpu("float16")])
+@pytest.mark.parametrize("model", ["wrn-28-2", on_a_gpu("wrn-28-8")])
+def test_step(model, against, race, record, device, large):
+    """The paper's batch, or a quarter of it on a CPU. `float16` is `tuned` in that type."""
     if against == "float16" and device.type == "cpu":
         pytest.skip("float16 is a rival on a GPU only")
-    classes, batch_size = (10, 64) if model == "wrn-28-2" else (100, 64 if device.type == "cuda" else 4)
+    classes, batch_size = (
+        (10, 64 if large else 16) if model == "wrn-28-2" else (100, 64 if device.type == "cuda" else 4)
+    )
     run_race(race, record, device, classes, against, model=model, batch_size=batch_size)
 
 
@@ -76,6 +79,18 @@ def test_other_sizes(model, shape, classes, batch_size, mu, race, record, device
     run_race(race, record, device, classes, "reference", model=model, settings={"model.pretrained": False}, **sizes)
 
 
+def test_own_weak_pass(race, device, large):
+    """The same work but for the passes that are shared, and so with other batch statistics."""
+    options = {"batch_size": 64 if large else 8}
+    rivals = {kind: TimedStep(device, settings={"train.weak_pass": kind}, **options) for kind in ("own", "joint")}
+    for rival in rivals.values():
+        rival.capture()
+        rival()
+    assert rivals["own"].loss == pytest.approx(rivals["joint"].loss, rel=0.1)
+    timings = race(rivals, yardsticks=["joint"], rounds=3)
+    assert timings["own"].ms < timings["joint"].ms
+
+
 def test_fused_convolutions(race, device):
     """Decides at which widths, if any, `model.fusion` should fuse the convolutions by default."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
@@ -87,7 +102,7 @@ def test_fused_convolutions(race, device):
         rival()
     plain, *fused = (rival.loss for rival in rivals.values())
     assert fused == pytest.approx([plain] * len(fused), rel=0.02)
-    race(rivals)
+    race(rivals, yardsticks=levels[1:])
 
 
 def test_profile(record, device):

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from aatmatch_fast import ops, reference
+from bench.sizes import on_a_gpu
 
 POOL = 50_000
 
 
-@pytest.mark.parametrize(("rows", "classes"), [(448, 10), (448, 100), (448, 1000), (77, 2), (3001, 37)])
+@pytest.mark.parametrize(("rows", "classes"), [(448, 10), on_a_gpu(448, 100), (448, 1000), on_a_gpu(77, 2), (3001, 37)])
 def test_update_class_counts(race, compiled, device, graph, rows, classes):
     logits = torch.randn(rows, classes, device=device)
     logits[::2] *= 1000

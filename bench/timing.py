@@ -33,16 +33,19 @@ class Race:
         self._device = device
         self._calls_per_run = CALLS_PER_GRAPH if graph else 1
         self._rivals = {name: _captured(rival) if graph else rival for name, rival in rivals.items()}
-        self._runs = {name: self._fill(rival, turn_seconds) for name, rival in self._rivals.items()}
+        self.runs = {name: self._fill(name, turn_seconds) for name in rivals}
         self.seconds: dict[str, list[float]] = {name: [] for name in rivals}
 
-    def round(self) -> None:
+    def round(self, without: str | None = None) -> None:
         """Give each rival a turn. A different one goes first each time."""
         names = list(self._rivals)
         first = len(self.seconds[names[0]]) % len(names)
         for name in names[first:] + names[:first]:
-            runs = self._runs[name]
-            self.seconds[name].append(self._time(self._rivals[name], runs) / (runs * self._calls_per_run))
+            if name != without:
+                self.turn(name)
+
+    def turn(self, name: str) -> None:
+        self.seconds[name].append(self.time(name, self.runs[name]) / (self.runs[name] * self._calls_per_run))
 
     def timings(self) -> dict[str, Timing]:
         """The result of the rounds so far, of which there must be at least two."""
@@ -52,14 +55,16 @@ class Race:
             timings[name] = Timing(1000 * median, (high - low) / median)
         return timings
 
-    def _fill(self, rival: Rival, seconds: float) -> int:
-        self._time(rival, 2)
+    def _fill(self, name: str, seconds: float) -> int:
+        """A call that takes a second is warm after one."""
         runs = 1
-        while self._time(rival, runs) < seconds:
-            runs *= 2
+        if self.time(name, 1) < 1 or self._device.type == "cuda":
+            while self.time(name, runs) < seconds:
+                runs *= 2
         return runs
 
-    def _time(self, rival: Rival, runs: int) -> float:
+    def time(self, name: str, runs: int) -> float:
+        rival = self._rivals[name]
         self._wait()
         start = time.perf_counter()
         for _ in range(runs):

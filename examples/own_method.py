@@ -1,12 +1,15 @@
 """A method of your own: FixMatch whose pseudo-labels come from the momentum model.
 
-aatmatch compare --plugin examples/own_method.py --methods fixmatch,teacher-match --out runs/own
+Run this file for a table against FixMatch on digits, in minutes, or paste it into a notebook. It is a plugin too:
+
+    aatmatch train --recipe cifar10-250 --plugin examples/own_method.py --method teacher-match
 """
 
 import torch
 from pydantic import Field
 from torch.nn import functional as F
 
+from aatmatch_fast import check_replay, compare
 from aatmatch_fast.methods import Losses, Method, MethodSettings, register
 
 
@@ -33,7 +36,14 @@ class TeacherMatch(Method):
         rows = [len(batch.labels), len(batch.index)]
         labeled, strong = context.student(batch.images[: sum(rows)]).split(rows)
         unlabeled = context.ops.masked_cross_entropy(strong, pseudo_labels, confidence, self.thresholds, "none")
+        kept = (confidence >= self.settings.tau).float()
         return Losses(
             terms={"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": unlabeled},
-            metrics={"mask_rate": (confidence >= self.settings.tau).float().mean()},
+            metrics={"mask_rate": kept.mean()},
+            pseudo_labels=(pseudo_labels, kept),  # The log then says how many are right.
         )
+
+
+if __name__ == "__main__":
+    check_replay("teacher-match")  # It would give the same result as a CUDA graph.
+    print(compare("digits", methods=["supervised", "fixmatch", "teacher-match"], steps=300, out="runs/own"))

@@ -5,7 +5,9 @@
 #   git       pip install git+file://..., in pip's isolated build, with nvcc if there is one
 #   no-nvcc   a build from the source distribution that cannot find nvcc
 #
-# Usage: scripts/check_install.sh [wheel] [git] [no-nvcc]
+# Usage: [PHOTOS=/a/folder] scripts/check_install.sh [wheel] [git] [no-nvcc]
+#
+# The wheel also runs the two worked examples, the second one if PHOTOS is set.
 #
 # To save time, each install goes into a folder of its own and borrows its dependencies from $PYTHON's environment
 # (by default .venv), and CUDA is compiled for one architecture unless CUDAARCHS says otherwise.
@@ -64,6 +66,10 @@ assert not (library.has_cuda() and sys.argv[2] == "no-nvcc"), "the build found n
     "$way/bin/aatmatch" doctor --device "$device"
     "$way/bin/aatmatch" train digits --steps 50 --device "$device" --out "run-$way"
     test -s "run-$way/model.safetensors"
+    if [[ $way == wheel ]]; then
+      "$python" checkout/examples/own_method.py
+      [[ -z ${PHOTOS:-} ]] || "$python" checkout/examples/sort_photos.py "$PHOTOS" sorted
+    fi
   )
 done
 echo "Every install trained."

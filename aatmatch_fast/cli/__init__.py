@@ -2,10 +2,11 @@
 
 import os
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+from aatmatch_fast import __version__
 from aatmatch_fast.cli import compare, doctor, evaluate, export, inspect, predict, suggest, train
 from aatmatch_fast.errors import InputError, Interrupted, TrainingError
 from aatmatch_fast.linux import threads
@@ -17,7 +18,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"aatmatch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 app.command()(inspect.inspect)
 app.command()(suggest.suggest)
 app.command()(train.train)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from aatmatch_fast.cli import hints
 from aatmatch_fast.cli.flags import RunFlags, with_run_flags
 from aatmatch_fast.config.options import parse_value
 from aatmatch_fast.errors import InputError, Interrupted, TrainingError
@@ -52,6 +53,10 @@ def compare(
     failures = [visible(f"{result.folder}: {result.failure}") for result in comparison.results if result.failure]
     if failures:
         raise TrainingError("\n".join([f"{len(failures)} of {len(comparison.results)} runs failed.", *failures]))
+    if any(result.status == "pending" for result in comparison.results):
+        hints.next_step("once the other shards have ended, give this command again for the whole table.")
+    else:
+        hints.next_step(f"look at {out / 'results.png'}. With --seeds {seeds + 2}, only the new runs are trained.")
 
 
 def _parse_variations(variations: list[str]) -> dict[str, list[Any]]:

@@ -2,6 +2,7 @@
 
 from typer import Exit
 
+from aatmatch_fast.cli import hints
 from aatmatch_fast.cli.flags import Device
 
 
@@ -20,4 +21,6 @@ def doctor(device: Device = "auto") -> None:
         print(f"{finding.op:<22}{finding.verdict}: {finding.detail}", flush=True)
         passed &= finding.verdict != "FAILED"
     if not passed:
+        hints.next_step("report this output. Until then, train with --backend reference or --device cpu.")
         raise Exit(1)
+    hints.next_step(f"try a run: {hints.command('train', 'digits')}")

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from aatmatch_fast.cli import hints
+
 
 def export(
     run: Annotated[Path, Argument(help="A finished run's folder.")],
@@ -21,3 +23,5 @@ def export(
         f"Wrote {out}. It takes float32 pixels in [0, 1], shaped [batch, {format.channels}, {format.height}, "
         f"{format.width}], and gives the probabilities of {len(model.classes)} classes."
     )
+    loader = "onnxruntime.InferenceSession" if out.lower().endswith(".onnx") else "torch.export.load"
+    hints.next_step(f"open it with {loader}({out!r}).")

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from aatmatch_fast.cli import hints
 from aatmatch_fast.cli.flags import RunFlags, with_run_flags
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.terminal import visible
@@ -32,9 +33,11 @@ def inspect(
             print(visible(f"No contact sheet. {error}"), file=sys.stderr)
     if as_json:
         print(json.dumps(found.as_dict() | {"sheet": sheet and str(sheet)}, indent=2))
-        return
-    print(found)
-    if save is not None:
-        print(visible(f"The prepared images are in {save}"))
-    if sheet is not None:
-        print(visible(f"Look over the contact sheet: {sheet}"))
+    else:
+        print(found)
+        if save is not None:
+            print(visible(f"The prepared images are in {save}"))
+        if sheet is not None:
+            print(visible(f"Look over the contact sheet: {sheet}"))
+    given = hints.as_flags({name: value for name, value in vars(flags).items() if name != "data"})
+    hints.next_step(f"if this is right, train: {hints.command('train', *[flags.data] * bool(flags.data), *given)}")

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from aatmatch_fast.cli import hints
 from aatmatch_fast.cli.flags import Device
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.inference.output import Output
@@ -78,3 +79,9 @@ def predict(
         print(*map(visible, text.removesuffix("\r\n").split("\r\n")), sep="\n")
     if unreadable:
         print(f"No prediction for {counted(unreadable, 'image')} that cannot be read.", file=sys.stderr)
+    if sort_into is not None:
+        hints.next_step(f"look through {sort_into}. Label the mistakes in your own data, and train again.")
+    elif out is not None:
+        hints.next_step(f"add a column called label to {out}, fill in some rows, and train on that table.")
+    else:
+        hints.next_step("add --sort-into FOLDER for a folder of each class, or --out FILE.csv for a table.")

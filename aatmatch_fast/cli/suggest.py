@@ -1,11 +1,11 @@
 """`aatmatch suggest`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from aatmatch_fast.cli import hints
 from aatmatch_fast.config.options import parse_assignments
 from aatmatch_fast.terminal import visible
 
@@ -48,15 +48,14 @@ def suggest(
         device=device,
         seed=seed,
     )
-    named = {"--model": model, "--weights": weights, "--image-size": image_size, "--device": device}
-    flags = [*named.items(), *(("--set", assignment) for assignment in set or [])]
-    # With the same flags, the next command finds these features in the cache.
-    again = shlex.join([str(out), *(str(word) for flag in flags if flag[1] is not None for word in flag)])
     say(f"Round {found.round}: fill in the label of the first {counted(len(found.paths), 'row')} of {out}")
     say(f"The pictures are in {found.sheet}")
-    say(f"Then: aatmatch train {again}, or for more picks: aatmatch suggest {again} --out {shlex.quote(str(out))}")
     if copy_to is not None and found.class_home is not None:
         home = found.class_home / "CLASS"
         say(f"Or drag the copies from {copy_to} into a folder for each class, {home}, and give {data} as the data.")
     elif copy_to is not None:
         say(f"The copies in {copy_to} are numbered as the rows.")
+    # With the same flags, the next command finds these features in the cache.
+    flags = hints.as_flags({"model": model, "weights": weights, "image_size": image_size, "device": device, "set": set})
+    train, more = hints.command("train", out, *flags), hints.command("suggest", out, *flags, "--out", out)
+    hints.next_step(f"with the labels filled in, {train}, or for more picks: {more}")

@@ -1,12 +1,12 @@
 """`aatmatch train`."""
 
 import os
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from aatmatch_fast.cli import hints
 from aatmatch_fast.cli.flags import RunFlags, with_run_flags
 from aatmatch_fast.errors import InputError, Interrupted
 
@@ -38,11 +38,9 @@ def train(
         summary = trainer.fit(folder)
         alone = commands.train_baseline(folder, flags.settings()) if baseline else None
     except Interrupted as stop:
-        plugins = [word for path in flags.plugin or [] for word in ("--plugin", str(path))]
         moved = [flags.data] if baseline and resume and flags.data else []  # A finished run keeps the old place.
-        command = shlex.join(
-            ["aatmatch", "train", *moved, "--resume", str(folder), *plugins, *["--baseline"] * baseline]
-        )
+        plugins = hints.as_flags({"plugin": flags.plugin})
+        command = hints.command("train", *moved, "--resume", folder, *plugins, *["--baseline"] * baseline)
         raise Interrupted(f"{stop} To go on: {command}", stop.signal) from None
 
     if os.environ.get("RANK", "0") != "0":
@@ -52,3 +50,5 @@ def train(
         verdict = commands.against_baseline(folder, trainer.setup.source_name, device=str(trainer.setup.device))
         print(f"With the labels alone: {alone.errors_text()}\nIn this run the unlabeled images {verdict}.")
     print(f"The run is in {folder}")
+    predict = hints.command("predict", folder, "IMAGES", "--sort-into", "sorted")
+    hints.next_step(f"open {folder / 'report.html'}, or classify images: {predict}")

@@ -1,18 +1,23 @@
 """What a comparison found, as a CSV file and a Markdown table."""
 
 import csv
+import html
 import io
 import json
 import re
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from aatmatch_fast.data.table import as_text_cell
 from aatmatch_fast.inference.uncertainty import Interval, seeds_interval
 from aatmatch_fast.report.summary import Summary
 from aatmatch_fast.terminal import visible
+
+if TYPE_CHECKING:
+    import pandas
 
 Status = Literal["finished", "failed", "pending"]
 
@@ -106,27 +111,48 @@ class Comparison:
 
     def to_csv(self) -> str:
         """One line for each run. A run with no result has an empty error, and its status says why."""
-        text, keys = io.StringIO(), self.varied_keys
-        writer = csv.writer(text)
-        writer.writerow(["method", "seed", "test_error", "ms_per_step", *keys, "status", "run", "low", "high"])
-        for group in self.groups():
-            for result in group.results:
-                figures = [result.seed, result.test_error, result.ms_per_step]
-                texts = [*(group.varied.get(key, "") for key in keys), result.status, f"runs/{result.folder.name}"]
-                bounds = result.interval or (None, None)
-                writer.writerow([as_text_cell(group.method), *figures, *map(as_text_cell, texts), *bounds])
+        text, rows = io.StringIO(), self._runs(spelled)
+        csv.writer(text).writerows([as_text_cell(at) if isinstance(at, str) else at for at in row] for row in rows)
         return text.getvalue()
 
-    def to_markdown(self) -> str:
-        """One line for each group, padded so that it reads well in a terminal too."""
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The rows of `to_csv`, with each varied setting in its own type. It needs pandas."""
+        import pandas
+
+        names, *rows = self._runs(lambda value: value)
+        figures = dict.fromkeys(["test_error", "ms_per_step", "low", "high"], float)
+        return pandas.DataFrame(rows, columns=names).astype(figures)
+
+    def _runs(self, shown: Callable[[Any], Any]) -> list[list[Any]]:
+        keys = self.varied_keys
+        rows: list[list[Any]] = [["method", "seed", "test_error", "ms_per_step", *keys, "status", "run", "low", "high"]]
+        for run in (result for group in self.groups() for result in group.results):
+            varied = [shown(run.varied[key]) if key in run.varied else None for key in keys]
+            figures, bounds = [run.seed, run.test_error, run.ms_per_step], run.interval or (None, None)
+            rows.append([run.method, *figures, *varied, run.status, f"runs/{run.folder.name}", *bounds])
+        return rows
+
+    def _groups_table(self, escaped: Callable[[str], str]) -> list[list[str]]:
         keys = self.varied_keys
         rows = [["method", *keys, "error (%)", "95% interval", "ms per step", "seeds"]]
         for group in self.groups():
-            names = [group.method, *(group.varied.get(key, "") for key in keys)]
+            names = map(escaped, [group.method, *(group.varied.get(key, "") for key in keys)])
             speed = "" if group.ms_per_step is None else f"{group.ms_per_step:.1f}"
-            rows.append(
-                [*map(_escaped, names), group.error_text(), str(group.interval or ""), speed, group.seeds_text()]
-            )
+            rows.append([*names, group.error_text(), str(group.interval or ""), speed, group.seeds_text()])
+        return rows
+
+    def __repr__(self) -> str:
+        return self.to_markdown()
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        rows = [(row, "td" if place else "th") for place, row in enumerate(self._groups_table(visible))]
+        lines = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for row, tag in rows)
+        return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+    def to_markdown(self) -> str:
+        """One line for each group, padded so that it reads well in a terminal too."""
+        rows = self._groups_table(_escaped)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in rows)

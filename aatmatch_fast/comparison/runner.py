@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock
 from torch import nn
 
+from aatmatch_fast.augment.own import Augmentations
 from aatmatch_fast.comparison.grid import grid
 from aatmatch_fast.comparison.plot import plot
 from aatmatch_fast.comparison.results import Comparison, spelled
@@ -31,6 +32,7 @@ def compare(
     out: str | Path,
     methods: Sequence[str] | None = None,
     model: str | Path | nn.Module | Backbone | None = None,
+    augment: Augmentations | None = None,
     seeds: int = 3,
     vary: Mapping[str, Sequence[Any]] | None = None,
     shard: tuple[int, int] = (0, 1),
@@ -43,19 +45,19 @@ def compare(
     """Train each method with each combination of the values in `vary`, on `seeds` seeds from `seed` up.
 
     `methods` defaults to the settings' own method beside `supervised`. `shard=(i, n)` trains every n-th run,
-    from the i-th. `model` may be a module or a `Backbone`, of which each run trains a copy. The other keywords are
-    `Config`'s. The result, like the table and plot written to `out`, covers every run, whichever process trained
-    it. A run that fails is reported as failed, and does not raise.
+    from the i-th. `model` may be a module or a `Backbone`, of which each run trains a copy. `augment` is `Trainer`'s,
+    and the other keywords are `Config`'s. The result, like the table and plot written to `out`, covers every run,
+    whichever process trained it. A run that fails is reported as failed, and does not raise.
     """
     index, shards = shard
     if not (shards >= 1 and 0 <= index <= shards):
         raise InputError(f"There is no shard {index} of {shards}.")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("A comparison does not run under torchrun. Give each GPU a --shard of it.")
-    dataset = data if isinstance(data, Dataset) else None
+    dataset = None if isinstance(data, str | os.PathLike) else data
     own = as_backbone(model, in_place=False) if isinstance(model, nn.Module | Backbone) else None
     given = given_settings(
-        {"data": IN_MEMORY if dataset else data, "model": None if own else model, **flags}, settings or {}
+        {"data": data if dataset is None else IN_MEMORY, "model": None if own else model, **flags}, settings or {}
     )
     if methods is None:
         methods = list(dict.fromkeys(["supervised", Config(recipe=recipe, file=file, settings=given).method.name]))
@@ -65,7 +67,9 @@ def compare(
     out = Path(out)
     begun = any(out.glob("runs/*-seed*"))
     files = [Output(out / name, lambda _: begun, out / "runs" / f".{name}.written") for name in COMPARISON_FILES]
-    trials = plan_trials(grid(methods, seeds, vary or {}, given, recipe, file), out / "runs", Reader(dataset), own)
+    trials = plan_trials(
+        grid(methods, seeds, vary or {}, given, recipe, file), out / "runs", Reader(dataset), own, augment
+    )
     try:
         (out / "runs").mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -5,17 +5,19 @@ import inspect
 import sys
 from pathlib import Path
 
-from aatmatch_fast import ramps
-from aatmatch_fast.errors import InputError
+from aatmatch_fast import identity, ramps
 from aatmatch_fast.methods import Method
 
 
 def source_digest(method: type[Method]) -> str:
-    """Covers the files of the method and its bases, and the files beside them that they import, however deeply."""
-    pending = [sys.modules.get(base.__module__) for base in method.__mro__ if issubclass(base, Method)]
+    """Covers the files of the method and its bases, and the files beside them that they import, however deeply.
+
+    Of a class with no file, as in a notebook, it covers the code and the values that it names.
+    """
+    bases = [base for base in method.__mro__ if issubclass(base, Method)]
+    in_cells = [base for base in bases if not _path(sys.modules.get(base.__module__))]
+    pending = [sys.modules.get(base.__module__) for base in bases if base not in in_cells]
     paths = [_path(module) for module in pending]
-    if None in paths:
-        raise InputError(f"Define {method.__name__} in a Python file, so that a change to it can be noticed.")
     folders = {path.parent for path in paths if path}
 
     contents: dict[Path, bytes] = {}
@@ -27,7 +29,14 @@ def source_digest(method: type[Method]) -> str:
             # The table of methods imports them all, and none depends on the others through it.
             used = (inspect.getmodule(value) for value in vars(module).values())
             pending += [other for other in used if other and other.__name__ != "aatmatch_fast.methods"]
-    return hashlib.sha256(repr(sorted(contents.values())).encode()).hexdigest()
+    return hashlib.sha256(repr([*sorted(contents.values()), *map(_cell_digest, in_cells)]).encode()).hexdigest()
+
+
+def _cell_digest(method: type[Method]) -> str:
+    attributes = {name: value for name, value in vars(method).items() if callable(value) or name[:2] != "__"}
+    defaults = {name: field.default for name, field in method.Settings.model_fields.items()}
+    values, definitions = identity.contents([attributes, defaults])
+    return values + identity.code_digest([method, *definitions])
 
 
 def _path(module: object) -> Path | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from aatmatch_fast import identity, methods
+from aatmatch_fast.augment.own import Augmentations
 from aatmatch_fast.comparison.grid import Cell
 from aatmatch_fast.comparison.results import Result, Status
 from aatmatch_fast.comparison.source import source_digest
@@ -28,6 +29,7 @@ class Trial:
     cell: Cell
     reader: Reader
     own: Backbone | None
+    augment: Augmentations | None
     folder: Path
 
     def run(self, quiet: bool) -> None:
@@ -39,7 +41,7 @@ class Trial:
             return
         try:
             self._failure_file.unlink(missing_ok=True)
-            Trainer(self.cell.config, self.reader, self.own, quiet=quiet).fit(self.folder)
+            Trainer(self.cell.config, self.reader, self.own, augment=self.augment, quiet=quiet).fit(self.folder)
         except Exception as error:
             if isinstance(error, Interrupted) or (isinstance(error, InputError) and not self.folder.exists()):
                 raise
@@ -69,19 +71,21 @@ class Trial:
         return self.folder.with_suffix(".failed")
 
 
-def plan_trials(cells: list[Cell], runs: Path, reader: Reader, own: Backbone | None) -> list[Trial]:
+def plan_trials(
+    cells: list[Cell], runs: Path, reader: Reader, own: Backbone | None, augment: Augmentations | None
+) -> list[Trial]:
     """Name each run's folder, and check the data of those that have yet to begin."""
     sources = {name: source_digest(methods.find(name)) for name in {cell.config.method.name for cell in cells}}
     trials = []
     for cell in cells:
-        config, setup = cell.config, Setup(cell.config, reader, own)
+        config, setup = cell.config, Setup(cell.config, reader, own, augment=augment)
         if not setup.source.has_held_out:
             raise InputError("A comparison needs test or validation images, and this data has neither.")
         free = {key: value for key, value in config.said().items() if key in cell.varied.keys() & FREE_SETTINGS}
-        parts = {name: part for name, part in setup.own_parts.items() if own or name != identity.CODE}
+        parts = {name: part for name, part in setup.own_parts.items() if own or augment or name != identity.CODE}
         digest = name_for(config, free, setup.data_digest, parts, sources[config.method.name])
         name = re.sub(r"[^\w-]", "_", config.method.name)[:64]
-        trials.append(Trial(cell, reader, own, runs / f"{name}-seed{config.train.seed}-{digest[:12]}"))
+        trials.append(Trial(cell, reader, own, augment, runs / f"{name}-seed{config.train.seed}-{digest[:12]}"))
         if not trials[-1].folder.exists():
             setup.labeled  # noqa: B018
     return trials

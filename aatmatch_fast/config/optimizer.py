@@ -12,6 +12,9 @@ class OptimizerSettings(Section):
     """The update rule, as `torch.optim` defines it."""
     lr: float = Field(0.03, gt=0)
     """The learning rate before the schedule and the ramps."""
+    rated_steps: int | None = Field(None, ge=1)
+    """The longest run that `lr` is for. A run of T steps above it learns at `lr` × √(this / T). A recipe's value does
+    not count for a rate that you give."""
     head_lr_factor: float = Field(1.0, gt=0)
     """The network's head, and any that the method adds, learn at this multiple of the rate."""
     momentum: float = Field(0.9, ge=0, lt=1)

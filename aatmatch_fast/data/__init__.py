@@ -6,6 +6,7 @@ from aatmatch_fast.data.image_set import UNLABELED, Dataset, ImageFormat, Images
 from aatmatch_fast.data.loading import Source, check_format, from_arrays, load, load_evaluation
 from aatmatch_fast.data.outputs import mark_output
 from aatmatch_fast.data.split import choose_labeled, hide_labels, split_text
+from aatmatch_fast.data.torch_sets import from_torch
 
 __all__ = [
     "UNLABELED",
@@ -19,6 +20,7 @@ __all__ = [
     "describe",
     "fingerprint",
     "from_arrays",
+    "from_torch",
     "hide_labels",
     "image_record",
     "load",

@@ -67,8 +67,8 @@ class Source:
         _classes(self.listing)
         pool = self.listing.images["train"]
         if isinstance(pool, np.ndarray):
-            return _choose_format([arrays.channels_last(pool, settings.channel_axis).shape[1:]], settings)
-        return _choose_format(self._shapes(settings.page, settings.bands), settings)
+            return choose_format([arrays.channels_last(pool, settings.channel_axis).shape[1:]], settings)
+        return choose_format(self._shapes(settings.page, settings.bands), settings)
 
     def digest(self) -> str:
         """Equal for sources that hold the same bytes under the same labels."""
@@ -152,7 +152,7 @@ def check_format(dataset: Dataset, settings: DataSettings) -> None:
     for name, holds in followed.items():
         if not holds and (value := getattr(settings, name)) is not None:
             raise InputError(
-                f"data.{name} is {value}, but the data set was made without that. Give it to from_arrays too."
+                f"data.{name} is {value}, but from_arrays or from_torch was called without that. Give it there too."
             )
 
 
@@ -253,7 +253,7 @@ def _open_files(splits: dict[str, Files], format: ImageFormat, settings: DataSet
     return dict(opened)
 
 
-def _choose_format(shapes: Sequence[Sequence[int]], settings: DataSettings) -> ImageFormat:
+def choose_format(shapes: Sequence[Sequence[int]], settings: DataSettings) -> ImageFormat:
     """Images of one shape keep their proportions. Mixed ones become squares of their median area."""
     shapes = shapes or [(_SMALLEST_SIDE, _SMALLEST_SIDE, 3)]
     height, width, _ = shapes[0]

@@ -88,7 +88,8 @@ class AatMatch(Method):
             "supervised": F.cross_entropy(labeled, labels),
             "unlabeled": unlabeled_loss(strong, guesses, confidence),
         }
-        metrics = {"mask_rate": (confidence >= thresholds[guesses]).float().mean()}
+        kept = (confidence >= thresholds[guesses]).float()
+        metrics, pseudo_labels = {"mask_rate": kept.mean()}, (guesses, kept)
 
         # Eq. 7, 8, 11: the same two losses on the weak views' adversarial versions. Eq. 12 sums the terms.
         if settings.attack:
@@ -100,7 +101,7 @@ class AatMatch(Method):
             labeled, weak = context.student(attacked, update_statistics=False).split([len(labels), len(guesses)])
             terms["supervised_adversarial"] = F.cross_entropy(labeled, labels)
             terms["unlabeled_adversarial"] = unlabeled_loss(weak, guesses, confidence)
-        return Losses(terms, metrics)
+        return Losses(terms, metrics, pseudo_labels)
 
     def attack(
         self,

@@ -58,6 +58,8 @@ class Losses:
     """The loss is their sum."""
     metrics: dict[str, Tensor] = field(default_factory=dict)
     """Only logged. The progress bar shows `mask_rate`."""
+    pseudo_labels: tuple[Tensor, Tensor] | None = None
+    """Not a scalar: the class of each pool row, and its mask or weight. The trainer logs how often they are right."""
 
 
 class Method(nn.Module):

@@ -70,7 +70,7 @@ class CoMatch(Method):
             "unlabeled": settings.weight * soft_label_loss(strong, targets, mask),
             "contrastive": settings.contrastive_weight * contrastive,
         }
-        return Losses(terms, {"mask_rate": mask.float().mean()})
+        return Losses(terms, {"mask_rate": mask.float().mean()}, (targets.argmax(1), mask))
 
     def smooth(self, predicted: Tensor, embeddings: Tensor, step: Tensor) -> Tensor:
         """Each prediction drawn towards those of its neighbours in the bank, once the bank is full."""

@@ -28,7 +28,7 @@ class FixMatch(Method):
         unlabeled, mask = hard_label_loss(strong, predicted, self.thresholds(), context)
         self.observe(predicted, batch, context)
         terms = {"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": self.settings.weight * unlabeled}
-        return Losses(terms, {"mask_rate": mask.mean()})
+        return Losses(terms, {"mask_rate": mask.mean()}, (predicted.argmax(1), mask))
 
     def thresholds(self) -> Tensor | float:
         """One threshold, or one for each class."""

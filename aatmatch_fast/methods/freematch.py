@@ -48,7 +48,7 @@ class FreeMatch(Method):
             "unlabeled": settings.weight * unlabeled,
             "fairness": settings.fairness_weight * self.fairness(strong.softmax(1), mask),
         }
-        return Losses(terms, {"mask_rate": mask.mean()})
+        return Losses(terms, {"mask_rate": mask.mean()}, (predicted.argmax(1), mask))
 
     def observe(self, predicted: Tensor) -> None:
         confidence, labels = predicted.max(1)

@@ -45,5 +45,6 @@ class MixMatch(Method):
             {
                 "supervised": F.cross_entropy(logits[:labeled], targets[:labeled]),
                 "unlabeled": weight * F.mse_loss(logits[labeled:].softmax(1), targets[labeled:]),
-            }
+            },
+            pseudo_labels=(guess.argmax(1), guess.new_ones(len(guess))),
         )

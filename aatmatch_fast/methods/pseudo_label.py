@@ -27,4 +27,4 @@ class PseudoLabel(Method):
         unlabeled, mask = hard_label_loss(weak, weak.detach().softmax(1), self.settings.tau, context)
         weight = self.settings.weight * self.settings.ramp_at(context.progress)
         terms = {"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": weight * unlabeled}
-        return Losses(terms, {"mask_rate": mask.mean()})
+        return Losses(terms, {"mask_rate": mask.mean()}, (weak.argmax(1), mask))

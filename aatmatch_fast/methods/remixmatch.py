@@ -66,7 +66,8 @@ class ReMixMatch(Method):
                 "unlabeled": settings.weight * ramp * F.cross_entropy(mixed[labeled:], targets[labeled:]),
                 "unmixed": settings.unmixed_weight * ramp * F.cross_entropy(unmixed, guess),
                 "rotation": settings.rotation_weight * F.cross_entropy(rotation, turns),
-            }
+            },
+            pseudo_labels=(guess.argmax(1), guess.new_ones(len(guess))),
         )
 
 

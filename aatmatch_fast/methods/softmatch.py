@@ -44,16 +44,16 @@ class SoftMatch(Method):
         self.observe(context.ranks.gather(predicted))
 
         # Uniform alignment decides the weight alone. The label is the plain prediction's.
-        confidence = normalised(predicted / self.prediction.clamp(min=TINY)).amax(1)
+        confidence, guesses = normalised(predicted / self.prediction.clamp(min=TINY)).amax(1), predicted.argmax(1)
         shortfall = self.settings.sigmas * (confidence - self.mean).clamp(max=0)
         weights = torch.exp(-(shortfall**2) / (2 * self.variance.clamp(min=TINY)))
 
         # With no threshold and the linear map, the fused loss weights each row by what it is given as confidence.
         unlabeled = context.ops.masked_cross_entropy(
-            strong, predicted.argmax(1), weights, torch.zeros_like(self.prediction), "linear", max_confidence=1.0
+            strong, guesses, weights, torch.zeros_like(self.prediction), "linear", max_confidence=1.0
         )
         terms = {"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": self.settings.weight * unlabeled}
-        return Losses(terms, {"mask_rate": weights.mean()})
+        return Losses(terms, {"mask_rate": weights.mean()}, (guesses, weights))
 
     def observe(self, predicted: Tensor) -> None:
         variance, mean = torch.var_mean(predicted.amax(1), correction=min(1, len(predicted) - 1))

@@ -29,4 +29,4 @@ class Uda(Method):
         mask = weak.softmax(1).amax(1) >= settings.tau
         unlabeled = soft_label_loss(strong, (weak / settings.temperature).softmax(1), mask)
         terms = {"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": settings.weight * unlabeled}
-        return Losses(terms, {"mask_rate": mask.float().mean()})
+        return Losses(terms, {"mask_rate": mask.float().mean()}, (weak.argmax(1), mask))

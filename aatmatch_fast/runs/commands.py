@@ -7,6 +7,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from aatmatch_fast import identity
 from aatmatch_fast.config.layers import is_gone
 from aatmatch_fast.config.options import given_settings
 from aatmatch_fast.config.settings import Settings
@@ -65,6 +66,8 @@ def train_baseline(run: str | Path, settings: Mapping[str, Any] | None = None, *
     folder = RunFolder(run)
     free = {key: value for key, value in given_settings({}, settings or {}).items() if key in FREE_SETTINGS}
     stored = _stored(folder)
+    if identity.AUGMENTATION in folder.request().own_parts:
+        raise InputError(f'{run} has an augmentation of yours. Give that to a Trainer with method="supervised".')
     head = "ridge" if stored.model.fits_head else stored.model.head
     twin = with_method(stored, "supervised").replace(free | {"train.minutes": None, "model.head": head})
     return Trainer(twin, quiet=quiet, split=folder.split_file).fit(folder.path / "baseline")

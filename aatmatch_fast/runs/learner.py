@@ -78,7 +78,8 @@ class Learner:
                 first.classifier.tune_last(settings.model.tuned_blocks, first.format)
             if settings.train.backend == "fast":
                 fuse_built_in(first.classifier.network, settings.model)
-            step = Step(settings, first.classifier, setup.pool, len(first.classes), setup.device, setup.ranks)
+            extras = setup.hidden_labels, setup.augment
+            step = Step(settings, first.classifier, setup.pool, len(first.classes), setup.device, setup.ranks, *extras)
         if self._checkpoint and not self._start and not step.frozen.keys() <= self._checkpoint.tensors.keys():
             raise InputError(_LOST_START)
         return step

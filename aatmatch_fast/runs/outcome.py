@@ -69,7 +69,7 @@ def conclude(
         device=device_name(setup.device),
         precision=settings.train.precision,
         ranks=setup.ranks.count,
-        steps=int(step.total) if step else 0,
+        steps=int(step.number) if step else 0,
         ms_per_step=ms_per_step,
         classes=list(dataset.classes),
         labeled=len(setup.labeled),
@@ -120,6 +120,8 @@ def _against_rivals(setup: Setup, learner: Learner, scores: Scores) -> dict[str,
 def _warnings(setup: Setup, learner: Learner, guesses: Guesses, largest_mask_rate: float | None) -> Iterator[str]:
     """Signs that the time given or the unlabeled images did nothing, or did harm."""
     train, spread = setup.settings.train, head_fit.spreads(setup)
+    if train.steps and (done := int(learner.step.number)) < train.steps:
+        yield f"A callback stopped the run after {done:,} of {train.steps:,} steps."
     if train.minutes is not None and not train.steps:
         yield "The network was not tuned: the time given leaves none for the steps and a second embedding."
     if not spread and not (train.steps and learner.step.layout.unlabeled):

@@ -32,7 +32,13 @@ _STEP_SHARE = 0.6
 
 
 def resolve(
-    config: Config, data: DataFacts, machine: Machine, own: Backbone | None = None, *, from_python: bool = False
+    config: Config,
+    data: DataFacts,
+    machine: Machine,
+    own: Backbone | None = None,
+    *,
+    from_python: bool = False,
+    augmented: bool = False,
 ) -> tuple[Settings, Backbone]:
     """Settings with nothing left open, but for the steps of a run that is given in minutes, and their network."""
     recipes = config.beneath(IN_MEMORY if from_python else "digits")
@@ -53,6 +59,8 @@ def resolve(
     decided |= _sides(settings, data, backbone) if staged else _images(settings, data, backbone, machine, from_python)
     if train.precision == "auto":
         decided["train.precision"] = "bf16" if fast and machine.bfloat16 else "fp32"
+    if config.said().keys() & {"optimizer.lr", "optimizer.rated_steps"} == {"optimizer.lr"}:
+        decided["optimizer.rated_steps"] = None
     if settings.model.int8 is None and staged:
         decided["model.int8"] = backbone.int8 and fast and train.precision in ("auto", "bf16")
     if settings.model.channels_last is None:
@@ -65,9 +73,9 @@ def resolve(
     batch_size = train.batch_size or _batch_that_fits(usual, settings, data, backbone, machine)
     decided = {"train.batch_size": batch_size}
     if train.steps is None and train.minutes is None:
-        asked = (machine.gpu and machine.kernels) or any(key.startswith(_ABOUT_THE_STEPS) for key in config.said())
+        asked = augmented or any(key.startswith(_ABOUT_THE_STEPS) for key in config.said())
         steps = round(min(max(passes * data.pool_size // (batch_size * train.mu), least), most), -2)
-        decided["train.steps"] = steps if asked or not staged else 0
+        decided["train.steps"] = steps if asked or (machine.gpu and machine.kernels) or not staged else 0
     return settings.replace(decided), backbone
 
 

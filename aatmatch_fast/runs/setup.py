@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from aatmatch_fast import data, identity, methods, models
+from aatmatch_fast.augment.own import Augmentations, by_view
 from aatmatch_fast.config.layers import IN_MEMORY
 from aatmatch_fast.config.settings import Settings
 from aatmatch_fast.data.limits import MAX_LIST_BYTES, check_file
@@ -35,7 +36,9 @@ class Setup:
         reader: Reader | None = None,
         own: Backbone | None = None,
         split: Path | None = None,
+        augment: Augmentations | None = None,
     ) -> None:
+        self.augment = by_view(augment)
         self.config, self.reader, self.own, self.split = config, reader or Reader(), own, split
         self.device = find_device(config.train.device)
         if self.device.type == "cuda":
@@ -55,8 +58,8 @@ class Setup:
     def settings(self) -> Settings:
         if isinstance(self.config, Settings):
             return self.config.replace({"data.source": self.source_name})
-        from_python = self.reader.given is not None
-        settings, self.backbone = resolve(self.config, self.source, self.machine, self.own, from_python=from_python)
+        given = {"from_python": self.reader.given is not None, "augmented": bool(self.augment)}
+        settings, self.backbone = resolve(self.config, self.source, self.machine, self.own, **given)
         return settings
 
     @cached_property
@@ -77,6 +80,13 @@ class Setup:
     def pool(self) -> data.ImageSet:
         """The training images, with only the labels that the run may see."""
         return data.hide_labels(self.dataset.train, self.labeled)
+
+    @property
+    def hidden_labels(self) -> NDArray[np.int64] | None:
+        """Those that `pool` lacks, if there are any."""
+        labels = self.dataset.train.labels
+        hidden = labels != self.pool.labels
+        return np.where(hidden, labels, data.UNLABELED) if hidden.any() else None
 
     @property
     def held_out(self) -> data.ImageSet | None:
@@ -118,9 +128,9 @@ class Setup:
 
     @cached_property
     def own_parts(self) -> dict[str, str]:
-        """What the user brought that no setting describes: a module, a file of weights, a method's code."""
+        """What the user brought that no setting describes: a module, a file of weights, an augmentation, code."""
         facts: dict[str, str] = {}
-        classes: list[type] = [methods.find(self.config.method.name)]
+        classes: list[object] = [methods.find(self.config.method.name)]
         if self.own is not None:
             with generators.forked(self.device):
                 generators.seed(self.device, self.settings.train.seed)
@@ -132,4 +142,7 @@ class Setup:
                 facts["network's weights"] = identity.tensor_digest(p for p in classifier.parameters() if p not in new)
         elif weights := local_digest(self.config.model.name, self.config.model.weights):
             facts["network's weights"] = weights
+        if self.augment:
+            facts[identity.AUGMENTATION], code = identity.contents(self.augment)
+            classes += code
         return facts | {identity.CODE: identity.code_digest(classes)}

@@ -43,7 +43,9 @@ class Reader:
 
     def __init__(self, given: data.Dataset | data.Source | None = None) -> None:
         if not isinstance(given, data.Dataset | data.Source | None):
-            raise InputError(f"The data must be a Dataset, as data.from_arrays makes, not a {type(given).__name__}.")
+            raise InputError(
+                f"The data must come from data.from_arrays or data.from_torch, not {type(given).__name__}."
+            )
         self.given = Prepared(given) if isinstance(given, data.Dataset) else given
         self._sources: dict[str, DataFacts] = {}
         self._digests: dict[str, str] = {}

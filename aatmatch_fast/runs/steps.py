@@ -1,7 +1,7 @@
 """A run's steps: how many there are, and what is said, scored and stored around them."""
 
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from rich.console import Console
@@ -16,9 +16,9 @@ from aatmatch_fast.terminal import visible
 from aatmatch_fast.training.checkpoints import Checkpoint
 from aatmatch_fast.training.clock import TooShort, steps_within
 from aatmatch_fast.training.graph import launcher
-from aatmatch_fast.training.loop import Evaluation, run_steps
+from aatmatch_fast.training.loop import Callback, Evaluation, run_steps
 from aatmatch_fast.training.progress import ProgressDisplay
-from aatmatch_fast.training.rehearsal import check_single_rows
+from aatmatch_fast.training.rehearsal import check_own_views, check_single_rows
 from aatmatch_fast.training.step import Step
 
 
@@ -30,10 +30,12 @@ def take_steps(
     begin: Callable[[int], None],
     console: Console,
     deadline: float | None,
+    callbacks: Sequence[Callback],
 ) -> float | None:
     """Gives the milliseconds that a step took. `begin` is called with the steps done, once the settings are final."""
     step, say = learner.step, console.print
     (checkpoint or setup.ranks.from_first(lambda: Checkpoint.initial(step))).restore(step)
+    check_own_views(step)
     check_single_rows(step)
     with launcher(step, say) as launch:
         if deadline is not None:
@@ -48,7 +50,7 @@ def take_steps(
         if learner.keeps_start:
             recorder.save_start(learner.model(step.student), Checkpoint.of(step))
         with ProgressDisplay(console, done, total) as display:
-            return run_steps(step, launch, recorder, _evaluation(setup, learner), display)
+            return run_steps(step, launch, recorder, _evaluation(setup, learner), display, callbacks)
 
 
 def _evaluation(setup: Setup, learner: Learner) -> Evaluation | None:

@@ -1,7 +1,7 @@
 """From settings and data to a trained model."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache, cached_property
 from pathlib import Path
@@ -11,7 +11,9 @@ from rich.console import Console
 from torch import nn
 
 from aatmatch_fast import data
+from aatmatch_fast.augment.own import Augmentations
 from aatmatch_fast.config.settings import Settings
+from aatmatch_fast.errors import InputError
 from aatmatch_fast.hardware import cudnn_tuned, explained_memory_errors
 from aatmatch_fast.inference.model_file import StoredModel, TrainedModel
 from aatmatch_fast.linux import heap
@@ -30,6 +32,7 @@ from aatmatch_fast.runs.steps import take_steps
 from aatmatch_fast.runs.stored import settings_of
 from aatmatch_fast.terminal import visible
 from aatmatch_fast.training import generators
+from aatmatch_fast.training.loop import Callback
 from aatmatch_fast.training.step import Step
 
 
@@ -38,6 +41,8 @@ class Trainer:
 
     `dataset` replaces the config's data source. `network` replaces its model: any module that maps normalised
     images to logits, which is trained in place, or a `Backbone.from_module` for a pretrained one.
+    `augment` is a function of a batch of views, or one for "weak" and one for "strong". Each of the `callbacks`
+    is called as `callback(step, metrics)` whenever the metrics are logged, and may raise `StopTraining`.
     """
 
     def __init__(
@@ -46,12 +51,17 @@ class Trainer:
         dataset: data.Dataset | data.Source | Reader | None = None,
         network: nn.Module | Backbone | None = None,
         *,
+        augment: Augmentations | None = None,
+        callbacks: Sequence[Callback] = (),
         quiet: bool = False,
         split: Path | None = None,
     ) -> None:
         self._began = time.monotonic()
         own = None if network is None else as_backbone(network, in_place=True)
-        self.setup = Setup(config, dataset if isinstance(dataset, Reader) else Reader(dataset), own, split)
+        self.setup = Setup(config, dataset if isinstance(dataset, Reader) else Reader(dataset), own, split, augment)
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+            raise InputError("callbacks must be a list of functions, each of the step and the metrics.")
+        self._callbacks = callbacks
         quiet = quiet or not self.setup.ranks.first
         self._console = Console(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._result: Callable[[], TrainedModel] = lambda: self._learner.model()
@@ -88,7 +98,7 @@ class Trainer:
             stack.enter_context(generators.forked(asked.device))
             stored = None if folder is None else ranks.from_first(lambda: self._claim(folder, stack))
             if folder is not None and stored is not None:
-                self.setup = Setup(settings_of(stored), asked.reader, asked.own, asked.split)
+                self.setup = Setup(settings_of(stored), asked.reader, asked.own, asked.split, asked.augment)
                 if finished := ranks.from_first(lambda: self._finished(folder)):
                     self._console.print(f"{out} is already finished.")
                     self._result = cache(lambda: finished[1].build(self._own_network()))
@@ -139,7 +149,9 @@ class Trainer:
             begin(0)
         else:
             stack.callback(learner.step.feed.close)
-            ms_per_step = take_steps(setup, learner, checkpoint, recorder, begin, self._console, self._deadline)
+            ms_per_step = take_steps(
+                setup, learner, checkpoint, recorder, begin, self._console, self._deadline, self._callbacks
+            )
 
         summary, learner.last_fit = ranks.from_first(
             lambda: outcome.conclude(setup, learner, recorder, ms_per_step, say)

@@ -1,20 +1,24 @@
 """The steps of a run, with the logging, evaluation and checkpoints between them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
-from aatmatch_fast.errors import Interrupted, TrainingError
+from aatmatch_fast.errors import Interrupted, StopTraining, TrainingError
 from aatmatch_fast.linux.threads import SlowdownNotice
+from aatmatch_fast.training import generators
 from aatmatch_fast.training.checkpoints import Checkpoint
 from aatmatch_fast.training.clock import StepClock
 from aatmatch_fast.training.progress import ProgressDisplay
 from aatmatch_fast.training.signals import StopRequest
 from aatmatch_fast.training.step import Step
+
+Callback = Callable[[int, dict[str, float]], object]
+"""Is given the number of steps done and the metrics, whenever they are logged."""
 
 
 class Records(Protocol):
@@ -37,10 +41,12 @@ def run_steps(
     recorder: Records,
     evaluation: Evaluation | None,
     display: ProgressDisplay,
+    callbacks: Sequence[Callback],
 ) -> float | None:
-    """Train to the last step, and return the milliseconds that a step took."""
+    """Train to the last step, or until a callback stops it, and return the milliseconds that a step took."""
     train, total, clock = step.settings.train, int(step.total), StepClock(step.device)
     saved_at, notice = time.monotonic(), SlowdownNotice()
+    watched = step.ranks.collect(bool(callbacks))[0]
 
     def due(done: int, every: int | None) -> bool:
         return done == total or (every is not None and done % every == 0)
@@ -68,19 +74,40 @@ def run_steps(
                 continue
 
             with clock.paused():
-                _check_finite(step, weights=saving)
+                _check_finite(step, weights=False)
                 if logging:
                     values = step.meter.take() | (evaluation.measure() if evaluation and evaluating else {})
                     recorder.log(done, values)
                     display.show(done, values)
-                if saving:
+                ending = _call(callbacks, step, done, values) if logging and watched else None
+                if saving or ending:
+                    _check_finite(step, weights=True)
                     recorder.save(Checkpoint.of(step))
                     saved_at = time.monotonic()
+            if isinstance(ending, StopTraining):
+                break
+            if ending:
+                raise ending
             if signal:
                 raise interrupted(done, signal)
     if signal := int(step.ranks.maximum(torch.tensor([stop.signal]))):  # It came during the last log or save.
-        raise interrupted(total, signal)
+        raise interrupted(int(step.number), signal)
     return clock.ms_per_step
+
+
+def _call(callbacks: Sequence[Callback], step: Step, done: int, values: dict[str, float]) -> Exception | None:
+    """On the first rank, whose callbacks all get their turn. Gives what ends the run, on every rank."""
+    raised: list[Exception] = []
+    for callback in callbacks if step.ranks.first else ():
+        try:
+            with generators.forked(step.device):
+                callback(done, dict(values))
+        except Exception as error:
+            raised.append(error)
+    ending = min(raised, key=lambda error: isinstance(error, StopTraining), default=None)
+    stand_in = ending if isinstance(ending, StopTraining | None) else TrainingError(f"A callback failed: {ending!r}")
+    shared = step.ranks.collect(stand_in)[0]
+    return ending or shared
 
 
 def _check_finite(step: Step, weights: bool) -> None:

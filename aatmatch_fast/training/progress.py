@@ -38,6 +38,7 @@ class ProgressDisplay:
 
     def show(self, step: int, values: Mapping[str, float]) -> None:
         formats = {"loss": "loss {:.3f}", "mask_rate": "mask rate {:.0%}"}
+        formats["kept_pseudo_label_accuracy"] = "of which {:.0%} right"
         formats |= {f"{split}_error": split + " error {:.2f}%" for split in ("val", "test")}
         text = "  ".join(format.format(values[name]) for name, format in formats.items() if name in values)
         self._bar.update(self._task, description=text)

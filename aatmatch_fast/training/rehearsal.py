@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from aatmatch_fast import torch_private
+from aatmatch_fast.augment.own import AugmentedFeed
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.training import generators
 from aatmatch_fast.training.step import Step
 
 _CONTAINERS = (list, dict, set)
+_ROUNDING = 1e-3
 
 
 @contextmanager
@@ -66,7 +68,30 @@ def replay_obstacle(step: Step) -> str | None:
             step()
         after = _host_state(step)
     changed = [name for name, value in after.items() if name not in before or not _same(before[name], value)]
-    return watch.obstacle or (f"{changed[0]} changes on the host at each step" if changed else None)
+    return watch.obstacle or (f"{changed[0]} changes on the host at each step" if changed else _unrepeatable(step))
+
+
+def check_own_views(step: Step) -> None:
+    """Refuse an augmentation that leaves [0, 1], to which the attack would clip it. The step's state stays."""
+    if isinstance(step.feed, AugmentedFeed):
+        low, high = map(float, _views(step).aminmax())
+        if not (low >= -_ROUNDING and high <= 1 + _ROUNDING):
+            raise InputError(
+                f"The augmentation gives pixels from {low:.3g} to {high:.3g}. Clamp them to [0, 1], and leave out "
+                "Normalize: the model normalises by itself."
+            )
+
+
+def _unrepeatable(step: Step) -> str | None:
+    if isinstance(step.feed, AugmentedFeed) and not torch.equal(_views(step), _views(step)):
+        return "the augmentation keeps a state or random numbers of its own, apart from torch's"
+    return None
+
+
+def _views(step: Step) -> Tensor:
+    with generators.forked(step.device):
+        step.feed.prepare(int(step.number))
+        return step.feed.batch(step.number).images
 
 
 class _HostWatch(torch_private.DispatchMode):

@@ -10,7 +10,7 @@ from aatmatch_fast.config.model import ModelSettings
 from aatmatch_fast.config.optimizer import OptimizerSettings
 
 
-def learning_rate(progress: Tensor, settings: OptimizerSettings) -> Tensor:
+def learning_rate(progress: Tensor, total: Tensor, settings: OptimizerSettings) -> Tensor:
     if settings.schedule == "cosine":
         factor = torch.cos(7 * math.pi / 16 * progress)
     else:
@@ -19,6 +19,8 @@ def learning_rate(progress: Tensor, settings: OptimizerSettings) -> Tensor:
         factor = factor * ramps.gaussian(progress, settings.ramp_up)
     if settings.ramp_down:
         factor = factor * ramps.gaussian(1 - progress, settings.ramp_down, sharpness=12.5)
+    if settings.rated_steps:
+        factor = factor * (settings.rated_steps / total).clamp(max=1).sqrt()
     return settings.lr * factor
 
 

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from aatmatch_fast import methods, ops, reference, torch_private
 from aatmatch_fast.augment import open_feed
-from aatmatch_fast.augment.batch import BatchLayout
+from aatmatch_fast.augment.batch import BatchLayout, View
+from aatmatch_fast.augment.own import Augmentation, AugmentedFeed
 from aatmatch_fast.config.settings import Settings
 from aatmatch_fast.data.image_set import UNLABELED, ImageSet
 from aatmatch_fast.errors import InputError
@@ -20,6 +22,7 @@ from aatmatch_fast.models.fused import is_fused
 from aatmatch_fast.ranks import Ranks
 from aatmatch_fast.training.frozen_part import FrozenPart
 from aatmatch_fast.training.fused_update import FusedUpdate
+from aatmatch_fast.training.hidden_labels import HiddenLabels
 from aatmatch_fast.training.lender import Lender
 from aatmatch_fast.training.meter import Meter
 from aatmatch_fast.training.schedule import learning_rate, model_momentum
@@ -30,7 +33,7 @@ class Step:
     """Calling it does the device's work for one step, after `feed.prepare` has done the host's.
 
     On the fast backend the call never waits for the host and changes its state in place, so it can be replayed.
-    The settings must be resolved.
+    The settings must be resolved. `hidden` has the pool's labels that were hidden, and is unlabeled elsewhere.
     """
 
     def __init__(
@@ -41,6 +44,8 @@ class Step:
         classes: int,
         device: torch.device,
         ranks: Ranks,
+        hidden: NDArray[np.int64] | None = None,
+        augment: Mapping[View, Augmentation] = {},
     ) -> None:
         train = settings.train
         assert train.batch_size is not None
@@ -77,6 +82,7 @@ class Step:
         lent = [self.student, self.momentum_model] if self._fast and is_fused(settings.model) else []
         self._lender = Lender(lent, parameters, train.precision == "bf16")
         self.meter = Meter(device, ranks)
+        self._hidden = None if hidden is None else HiddenLabels(hidden, device)
         self.number = torch.zeros((), device=device, dtype=torch.int64)
         self.total = torch.full((), train.steps or 2**31, device=device, dtype=torch.float64)
 
@@ -91,6 +97,8 @@ class Step:
             rank=ranks.rank,
             ranks=ranks.count,
         )
+        if augment:
+            self.feed = AugmentedFeed(self.feed, self.layout, augment, device)
 
     def __call__(self) -> None:
         self._lender.begin()
@@ -102,9 +110,10 @@ class Step:
             loss = torch.stack(list(losses.terms.values())).sum()
         gradients = self._lender.gradients(loss)
 
-        lr = learning_rate(context.progress, self.settings.optimizer)
+        lr = learning_rate(context.progress, self.total, self.settings.optimizer)
         self.update(gradients, lr, model_momentum(self.number.double(), self.settings.model))
-        self.meter.add(self.number, {"loss": loss, **losses.terms, **losses.metrics, "lr": lr})
+        scores = self._hidden.score(batch.index, *losses.pseudo_labels) if self._hidden and losses.pseudo_labels else {}
+        self.meter.add(self.number, {"loss": loss, **losses.terms, **losses.metrics, "lr": lr}, scores)
         self.number += 1
 
     def advance(self) -> None:

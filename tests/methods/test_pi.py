@@ -74,7 +74,7 @@ def test_laine_ramps_follow_the_epochs():
         progress = torch.tensor(epoch / 300, dtype=torch.float64)
         up, down = math.exp(-5 * (1 - min(epoch / 80, 1)) ** 2), math.exp(-12.5 * (max(epoch - 250, 0) / 50) ** 2)
         assert config.method.ramp_at(progress).item() == pytest.approx(up)
-        assert learning_rate(progress, config.optimizer).item() == pytest.approx(0.003 * up * down)
+        assert learning_rate(progress, torch.ones(()), config.optimizer).item() == pytest.approx(0.003 * up * down)
 
 
 def convolutions(*widths, side=3):

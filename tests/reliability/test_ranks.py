@@ -13,7 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from aatmatch_fast import InputError, methods
+from aatmatch_fast import InputError, StopTraining, Trainer, methods
 from tests.reliability.processes import exit_code, spawn
 from tests.training import cases
 
@@ -68,6 +68,21 @@ def with_batch_norm(folder):
     with pytest.raises(InputError, match="holds a different run"):
         cases.trainer(steps=7).fit(folder / "aatmatch")
     return states
+
+
+def stopped_by_a_callback(folder):
+    calls = []
+
+    def stop(step, metrics):
+        calls.append(step)
+        raise StopTraining
+
+    summary = Trainer(cases.config(), cases.dataset(), callbacks=[stop], quiet=True).fit(folder / "run")
+    return {"steps": torch.tensor(summary.steps), "calls": torch.tensor(len(calls))}
+
+
+def test_the_first_ranks_callback_stops_them_all(tmp_path):
+    assert on_two_ranks(tmp_path, stopped_by_a_callback) == [{"steps": 2, "calls": 1}, {"steps": 2, "calls": 0}]
 
 
 def test_ranks_hold_equal_state_with_batch_norm(tmp_path):

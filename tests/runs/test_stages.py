@@ -268,3 +268,11 @@ def test_with_every_image_labeled_the_report_does_not_send_for_more_labels(confi
     train(config(tmp_path / "all.npz"), tmp_path / "run", quiet=True)
     page = (tmp_path / "run/report.html").read_text()
     assert "What to do next" in page and "aatmatch suggest" not in page
+
+
+@pytest.mark.parametrize(
+    ("settings", "rated"),
+    [({}, 25), ({"optimizer.lr": 1e-4}, None), ({"optimizer.lr": 1e-4, "optimizer.rated_steps": 7}, 7)],
+)
+def test_a_rate_that_is_given_does_not_follow_the_length(settings, rated):
+    assert cases.resolved(Config("photos", steps=400, settings=settings))[0].optimizer.rated_steps == rated

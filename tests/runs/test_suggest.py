@@ -100,7 +100,7 @@ def test_two_rounds_in_a_spreadsheet_and_a_run_embed_each_image_once(suggest, ne
 def test_the_printed_commands_close_the_loop_round_after_round(suggest, network, cli):
     command = ["suggest", "photos", "--model", network["model"], "--set", "model.side=32"]
     for labeled in (6, 12):
-        printed = cli(*command, "--count", 6)[1].partition("Then: aatmatch ")[2].splitlines()[0]
+        printed = cli(*command, "--count", 6)[1].partition("filled in, aatmatch ")[2].splitlines()[0]
         training, command = map(shlex.split, printed.split(", or for more picks: aatmatch "))
         fill_in(6)
         status, printed = cli(*training)

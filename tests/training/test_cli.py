@@ -1,11 +1,14 @@
 import json
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+import aatmatch_fast
 from aatmatch_fast import evaluate
+from tests.inference.photos import aatmatch, write_photos
 from tests.training import cases
 
 
@@ -83,3 +86,29 @@ def test_an_out_that_holds_something_else_is_left_alone(cli, tmp_path):
         assert status == 2 and cause in printed
     assert cases.contents(tmp_path) == before
     assert cli("train", "--resume", tmp_path / "absent")[0] == cli("evaluate", tmp_path / "thesis")[0] == 2
+
+
+def test_the_version_and_the_short_help(cli):
+    assert cli("--version") == (0, f"aatmatch {aatmatch_fast.__version__}\n")
+    for words in ([], ["train"], ["predict"]):
+        assert cli(*words, "-h") == cli(*words, "--help") and cli(*words, "-h")[0] == 0
+
+
+def test_each_command_ends_in_what_to_do_next(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_photos(tmp_path / "my photos")
+
+    def advice(*words):
+        assert aatmatch(*words) == 0
+        out, err = capsys.readouterr()
+        assert err.splitlines()[-1].startswith("Next: ") and "Next: " not in out
+        return shlex.split(err.splitlines()[-1].partition("aatmatch ")[2].replace("IMAGES", "'my photos'"))
+
+    training = advice("inspect", "my photos", "--steps", 2, "--set", "augment.flip=false", "--json")
+    assert training == ["train", "my photos", "--steps", "2", "--set", "augment.flip=false"]
+    predicting = advice(*training)
+    assert advice("evaluate", predicting[1]) == predicting
+    advice(*predicting)
+    assert len(list(tmp_path.glob("sorted/*/*.png"))) == 69
+    advice("export", predicting[1], "--out", "model.pt2")
+    advice("compare", "my photos", "--steps", 1, "--seeds", 1)

@@ -1,5 +1,6 @@
 """A step is safe to capture once and replay, and one that is not is found out."""
 
+import itertools
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 
 from aatmatch_fast import TrainingError, check_replay, methods
 from aatmatch_fast.methods import Losses, Method
+from aatmatch_fast.methods.fixmatch import FixMatch
 from aatmatch_fast.runs.replay_check import ReplayError
 from aatmatch_fast.training import generators
 from aatmatch_fast.training.graph import launcher
@@ -198,3 +200,19 @@ def test_a_step_never_waits_for_the_gpu(method):
 def test_a_run_that_goes_nan_is_not_called_a_mismatch():
     with pytest.raises(TrainingError, match="not finite"):
         check_replay("supervised", {"optimizer.lr": 1e30})
+
+
+def test_a_fault_behind_the_mask_is_found(monkeypatch):
+    counter = itertools.count(1)
+
+    class Drifting(FixMatch):
+        def forward(self, batch, context):
+            terms = super().forward(batch, context).terms
+            return Losses(terms | {"unlabeled": next(counter) * terms["unlabeled"]})
+
+    monkeypatch.setitem(methods.METHODS, "drifting", Drifting)
+    check_replay("drifting", {"method.tau": 1.0})
+    with pytest.raises(ReplayError, match="differ"):
+        check_replay("drifting")
+    with pytest.warns(match="went unchecked"):
+        check_replay("fixmatch", {"method.tau": 1.0})

@@ -21,11 +21,12 @@ def test_the_wide_resnets_have_the_papers_sizes(name, classes, count):
 
 
 def test_the_schedules_follow_their_formulas():
-    def lr(progress, **settings):
-        return float(learning_rate(torch.tensor(progress, dtype=torch.float64), OptimizerSettings(**settings)))
+    def lr(progress, total=100, **settings):
+        return float(learning_rate(*torch.tensor([progress, total]).double(), OptimizerSettings(**settings)))
 
     assert lr(0.5) == pytest.approx(0.03 * math.cos(7 * math.pi / 32))
     assert lr(0.25, schedule="linear") == pytest.approx(0.0225)
+    assert [lr(0, total, rated_steps=25) for total in (9, 25, 400)] == pytest.approx([0.03, 0.03, 0.0075])
     ramped = {"schedule": "constant", "lr": 1.0, "ramp_up": 0.2, "ramp_down": 0.1}
     assert [lr(x, **ramped) for x in (0.1, 0.5, 0.95)] == pytest.approx([math.exp(-1.25), 1, math.exp(-3.125)])
     steps = torch.tensor([0.0, 10.0, 1e6], dtype=torch.float64)
