@@ -1,16 +1,19 @@
 """What tells a user's module or method from a changed one, without storing its code."""
 
+import dis
 import hashlib
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
 from inspect import getclosurevars, unwrap
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, SimpleNamespace
 
 import numpy as np
-import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 CODE = f"code under Python {sys.version_info.major}.{sys.version_info.minor}"
@@ -53,8 +56,10 @@ def contents(value: object) -> tuple[str, list[object]]:
     while pending:
         if _is_plain(value := pending.pop()) or isinstance(value, Enum):
             facts.append(value)
-        elif isinstance(value, Tensor | np.ndarray):
-            facts.append(tensor_digest([torch.as_tensor(value)]))
+        elif isinstance(value, Tensor):
+            facts.append(tensor_digest([value]))
+        elif isinstance(value, np.ndarray | np.generic):
+            facts.append(_digest([value.tolist() if value.dtype == object else value.tobytes()]))
         elif id(value) not in seen:
             seen[id(value)] = value  # This keeps its address from being used again.
             definition = value if isinstance(value, type | FunctionType | BuiltinFunctionType) else type(value)
@@ -75,7 +80,10 @@ def _inside(value: object) -> list[object]:
         return [value.__func__, value.__self__]
     if isinstance(value, FunctionType):
         return [value.__defaults__, value.__kwdefaults__, getclosurevars(value).nonlocals]
-    if isinstance(value, type | ModuleType):
+    holds_settings = (
+        callable(value) or is_dataclass(value) or isinstance(value, Namespace | SimpleNamespace | BaseModel)
+    )
+    if isinstance(value, type) or not holds_settings:  # A logger or an open file leads to much that changes.
         return []
     public = {key: inner for key, inner in getattr(value, "__dict__", {}).items() if key[0] != "_"}
     return [public, [*value.children()], value.state_dict()] if isinstance(value, nn.Module) else [public]
@@ -88,6 +96,11 @@ def _parts(value: object, seen: set[object]) -> Iterator[object]:
         yield value.co_code, value.co_names
         for constant in value.co_consts:
             yield from _parts(constant, seen)
+    elif not isinstance(value, type | FunctionType | BuiltinFunctionType):  # Such as a table of settings.
+        values, definitions = contents(value)
+        yield values
+        for definition in definitions:
+            yield from _parts(definition, seen)
     elif isinstance(value, type) and value not in seen:
         seen.add(value)
         for member in (member for base in value.__mro__ for member in vars(base).values()):
@@ -102,9 +115,10 @@ def _parts(value: object, seen: set[object]) -> Iterator[object]:
 
 
 def _names(code: CodeType) -> list[str]:
-    """Also those of its lambdas and comprehensions."""
+    """The globals that it reads, also in its lambdas and comprehensions."""
+    own = [line.argval for line in dis.get_instructions(code) if line.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [*code.co_names, *(name for inner in nested for name in _names(inner))]
+    return [*own, *(name for inner in nested for name in _names(inner))]
 
 
 def _is_plain(value: object) -> bool:

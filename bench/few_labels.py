@@ -19,6 +19,8 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 from pyarrow import parquet
 from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
@@ -30,6 +32,13 @@ from aatmatch_fast.runs.trainer import Trainer
 from bench import stock_probe
 
 FEW = {"eurosat": 20, "clothing": 40, "cifar100": 400, "cifar10": 40, "tiles": 96}
+TITLES = {
+    "eurosat": "EuroSAT",
+    "clothing": "clothing",
+    "cifar100": "CIFAR-100",
+    "cifar10": "CIFAR-10",
+    "tiles": "tiles",
+}
 MORE = [("clothing", 200), ("clothing", None), ("tiles", 120), ("tiles", None)]
 CIFAR10_IMAGES = {"train": 2000, "test": 1000}
 
@@ -72,8 +81,11 @@ def probe_error(folder, names, options):
 
 def accuracy(options):
     table("set", "labels", "stock probe", "labels alone", "ours", "ratio", "trust")
-    if ratios := [compare(name, labels, options) for name, labels in FEW.items() if name in options.sets]:
-        row(f"geometric mean of these {len(ratios)}", "", "", "", "", f"{geometric_mean(ratios):.2f}", "")
+    if errors := {name: compare(name, labels, options) for name, labels in FEW.items() if name in options.sets}:
+        mean = geometric_mean(ours / probe for probe, ours in errors.values())
+        row(f"geometric mean of these {len(errors)}", "", "", "", "", f"{mean:.2f}", "")
+    if options.chart:
+        draw(errors, options.chart)
     for name, labels in MORE:
         if name in options.sets:
             compare(name, labels, options)
@@ -92,7 +104,23 @@ def compare(name, labels, options):
         figures.append((probe, alone.balanced_error, summary.balanced_error, summary.trust or 0))
     probe, alone, ours, trust = np.mean(figures, 0)
     row(name, labels or "all", f"{probe:.1f}", f"{alone:.1f}", f"{ours:.1f}", f"{ours / probe:.2f}", f"{trust:.2f}")
-    return ours / probe
+    return probe, ours
+
+
+def draw(errors, path):
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "aatmatch"}):
+        figure = Figure((7.5, 3), layout="constrained")
+        axes, places = figure.subplots(), np.arange(len(errors))
+        rivals = {"DINOv2 with logistic regression": "#9aa0a6", "aatmatch train": "#1a73e8"}
+        for shift, (label, colour), values in zip(
+            (-0.2, 0.2), rivals.items(), np.transpose([*errors.values()]), strict=True
+        ):
+            axes.bar_label(axes.bar(places + shift, values, 0.4, label=label, color=colour), fmt="%.1f")
+        axes.set_xticks(places, [f"{TITLES[name]}\n{FEW[name]} labels" for name in errors])
+        axes.set_ylabel("balanced test error, %")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, loc="upper left")
+        figure.savefig(path, metadata={"Date": None})
 
 
 def timing(options):
@@ -163,6 +191,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--jobs", type=int, default=1, help="how many tunings run side by side, sharing the cores")
     parser.add_argument("--image-size", type=int)
+    parser.add_argument("--chart", type=Path, help="an SVG file for a picture of the errors")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--work", type=Path, default=Path("build/few-labels"))
     options = parser.parse_args()

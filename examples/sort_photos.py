@@ -15,7 +15,8 @@ print(*trainer.fit().lines(), sep="\n")
 
 paths, _ = find_images([photos / "unlabeled"])
 predictions = list(predict(trainer.model, paths))  # Their features are in the cache by now.
-sort_into(out, predictions, trainer.model.classes)
+if left := sort_into(out, predictions, trainer.model.classes).elsewhere:
+    print(f"{len(left)} photos were sorted otherwise before, and stay where they are. A new folder gets all.")
 
 print("The least sure, which are worth a look:")
 for row in sorted((row for row in predictions if not row.error), key=lambda row: row.confidence)[:5]:

@@ -29,6 +29,7 @@ def aatmatch(*words):
         print("status", end.code)
 
 Config(recipe="cifar10-250")
+assert not ops.library.has_cuda()
 aatmatch("predict", "run", "photos/unlabeled", "--sort-into", "sorted")
 aatmatch("evaluate", "run")
 aatmatch("export", "run", "--out", "model.pt2")

@@ -24,7 +24,7 @@ class ModelSettings(Section):
     """The square that a network with a fitted head sees. Unset, it is its own, or 224 if that is above 384."""
     int8: bool | None = None
     """On an x86 CPU without bfloat16, embed and predict with linear layers on 8-bit integers. Unset, it is on for
-    DINOv2-S with a fitted head, unless a precision or the reference backend is asked for."""
+    DINOv2-S with a fitted head, unless float32, float64 or the reference backend is asked for."""
     tuned_blocks: Annotated[int, Field(ge=1)] | Literal["all"] = "all"
     """How many of a pretrained network's last blocks are trained. What comes before them is frozen."""
     freeze_statistics: bool = False

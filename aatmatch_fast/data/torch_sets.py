@@ -16,7 +16,7 @@ from aatmatch_fast.data.loading import Source, choose_format
 from aatmatch_fast.data.progress import with_progress
 from aatmatch_fast.errors import InputError
 
-_IMAGE_KEYS, _LABEL_KEYS = ("image", "img"), ("label", "labels")
+_IMAGE_KEYS, _LABEL_KEYS = ("image", "img"), ("label", "labels", "fine_label")
 
 
 class _Part(NamedTuple):
@@ -47,18 +47,24 @@ def from_torch(
     settings = DataSettings(
         image_size=image_size, channels=channels, largest_side=largest_side, smallest_side=smallest_side, resize=resize
     )
-    order = _class_names(train) if classes is None else classes
-    splits = {"train": [_Part(_checked(train, "train"), "train", order)]}
+    splits = {"train": _parts(_checked(train, "train"), "train")}
+    order = list(dict.fromkeys(name for part in splits["train"] for name in part.classes or ()))
+    if test is not None:
+        splits["test"] = _parts(_checked(test, "test"), "test")
+    if classes is not None and order and len(classes) != len(order):
+        raise InputError(f"There are {len(classes)} names in classes, and train has {len(order)} classes.")
+    renamed = {} if classes is None else dict(zip(order, classes, strict=False))
+    for parts in splits.values():  # A folder that lacks a class numbers the others differently, so names count.
+        for place, part in enumerate(parts):
+            own = [renamed.get(name, name) for name in part.classes or () if order]
+            parts[place] = part._replace(classes=own or (order or None if classes is None else classes))
     if unlabeled is not None:
         splits["train"].append(_Part(_checked(unlabeled, "unlabeled"), "unlabeled", None, labeled=False))
-    if test is not None:  # A folder that lacks a class numbers the others differently.
-        own = _class_names(test) if classes is None and order is not None else None
-        splits["test"] = [_Part(_checked(test, "test"), "test", own or order)]
 
     shapes = [_item(part, row)[0].shape[1:] for part in splits["train"] for row in spread(len(part.items), 64).tolist()]
     format = choose_format(shapes, settings)
     listing = arrays.list_arrays({split: _read(parts, format, channels) for split, parts in splits.items()})
-    listing = replace(listing, class_order=[class_name(str(name)) for name in (() if order is None else order)])
+    listing = replace(listing, class_order=[class_name(str(name)) for name in (order if classes is None else classes)])
     return Source(listing).decode(settings.model_copy(update={"channel_axis": "last"}))
 
 
@@ -71,13 +77,29 @@ def _checked(items: Any, name: str) -> Any:
     return items
 
 
+def _parts(items: Any, name: str) -> list[_Part]:
+    """Each data set in a `ConcatDataset` numbers its classes for itself."""
+    if hasattr(items, "datasets") and hasattr(items, "cumulative_sizes"):
+        return [part for inner in items.datasets for part in _parts(inner, name)]
+    if _is_subset(items) and len(inner := _parts(items.dataset, name)) > 1:
+        if len({tuple(part.classes or ()) for part in inner}) > 1:
+            raise InputError(f"{name} is a Subset of data sets with different classes. Take a Subset of each instead.")
+        return [_Part(items, name, inner[0].classes)]
+    return [_Part(items, name, _class_names(items))]
+
+
+def _is_subset(items: Any) -> bool:
+    """By its attributes, since reading data does not import torch."""
+    return hasattr(items, "indices") and hasattr(items, "dataset")
+
+
 def _class_names(items: Any) -> Sequence[str] | None:
     """As torchvision's sets, a `Subset` of one, and Hugging Face's have them."""
     if getattr(items, "target_transform", None) is not None:  # Then its labels are no longer places in its list.
         return None
     if isinstance(features := getattr(items, "features", None), Mapping):
         return getattr(_first(features, _LABEL_KEYS), "names", None)
-    if hasattr(items, "indices") and hasattr(items, "dataset"):
+    if _is_subset(items):
         return _class_names(items.dataset)
     if isinstance(numbers := getattr(items, "class_to_idx", None), Mapping):
         names = {number: name for name, number in numbers.items()}
@@ -101,6 +123,10 @@ def _read(parts: list[_Part], format: ImageFormat, channels: int | None) -> tupl
 def _item(part: _Part, row: int) -> tuple[NDArray[np.uint8], Any]:
     item = part.items[row]
     if isinstance(item, Mapping):
+        if part.labeled and len(item) > 1 and not item.keys() & _LABEL_KEYS:
+            raise InputError(
+                f"Item {row} of {part.name} has no key called label, only {', '.join(map(str, item)):.200}."
+            )
         item = _first(item, _IMAGE_KEYS), _first(item, _LABEL_KEYS)
     image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
     try:

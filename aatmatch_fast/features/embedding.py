@@ -137,7 +137,8 @@ class Embedder:
         body, readout = self.probe.body, self.probe.readout
         # The layer that reads the features is often new, and random.
         weights = [weight for name, weight in body.named_parameters() if name.rpartition(".")[0] != readout.layer]
-        facts = hashlib.sha256(repr((self.shape, self.device.type, self.dtype, readout)).encode())
+        precision = (self.dtype, integers.VERSION) if self.dtype == torch.int8 else self.dtype
+        facts = hashlib.sha256(repr((self.shape, self.device.type, precision, readout)).encode())
         for tensor in (*weights, *body.buffers(), self.classifier.mean, self.classifier.deviation):
             facts.update(repr((tensor.dtype, tensor.shape)).encode())
             facts.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from aatmatch_fast import torch_private
 from aatmatch_fast.models.probe import Probe
 
+VERSION = 1
+"""Of the rounding, for the cache's keys."""
 _LARGEST_WEIGHT = 63
 """AVX2 adds two products in 16 bits, which saturate if the weights take all 8."""
 _GRAINS = (2, 5, 13, 37, 224)
@@ -35,12 +37,13 @@ class _IntegerLinear(nn.Module):
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self._layer: nn.Linear | None = layer
+        self.weight, self.bias = layer.weight, layer.bias  # Some networks use these themselves, in float32.
+        self._rounded = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._layer is not None:
-            self._round_weights(self._layer, x.flatten(0, -2).double())
-            self._layer = None
+        if not self._rounded:
+            self._round_weights(x.flatten(0, -2).double())
+            self._rounded = True
         x = torch.addcmul(self._shift, x, self._stretch)
         low = x.amin(-1, keepdim=True)
         step = (x.amax(-1, keepdim=True) - low).clamp_(min=1e-12) / 255
@@ -48,15 +51,15 @@ class _IntegerLinear(nn.Module):
         sums = self._product(levels)
         return torch.addcmul(self._bias, sums, step, out=sums).addcmul_(low, self._totals)
 
-    def _round_weights(self, layer: nn.Linear, rows: Tensor) -> None:
+    def _round_weights(self, rows: Tensor) -> None:
         """A few channels are far larger than the rest. So each is centred, and shares its range with its weights.
 
         The sharing is SmoothQuant's (Xiao and others, 2023).
         """
-        weight, mean, deviation = layer.weight.double(), rows.mean(0), rows.std(0, correction=0)
+        weight, mean, deviation = self.weight.double(), rows.mean(0), rows.std(0, correction=0)
         ranges = (deviation + 0.3 * deviation.mean()).clamp(min=1e-6) / weight.norm(dim=0).clamp(min=1e-6)
         self._stretch, self._shift = ranges.rsqrt().float(), (-mean * ranges.rsqrt()).float()
-        self._bias = (weight @ mean + (0 if layer.bias is None else layer.bias)).float()
+        self._bias = (weight @ mean + (0 if self.bias is None else self.bias)).float()
 
         weight = weight * ranges.sqrt()
         steps = weight.abs().amax(1).clamp(min=1e-12) / _LARGEST_WEIGHT

@@ -97,7 +97,8 @@ class AatMatch(Method):
                 clean = torch.cat([batch.labeled[0][::every], batch.unlabeled[0][::every]])
                 labels, guesses, confidence = (rows[::every].contiguous() for rows in (labels, guesses, confidence))
             target = torch.cat([labels, guesses])
-            attacked, metrics["attack_gain"] = self.attack(clean, target, step_sizes, context, first_gradient)
+            attack = partial(self.attack, first_gradient=first_gradient) if first_gradient else self.attack
+            attacked, metrics["attack_gain"] = attack(clean, target, step_sizes, context)
             labeled, weak = context.student(attacked, update_statistics=False).split([len(labels), len(guesses)])
             terms["supervised_adversarial"] = F.cross_entropy(labeled, labels)
             terms["unlabeled_adversarial"] = unlabeled_loss(weak, guesses, confidence)

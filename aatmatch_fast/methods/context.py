@@ -65,12 +65,13 @@ class Context:
     def traced(self, images: Tensor, *, update_statistics: bool = True) -> tuple[Tensor, Callable[[Loss], Tensor]]:
         """The student's logits, detached, and a function that gives one `input_gradient` from the same pass."""
         images = images.detach().requires_grad_()
-        with torch.enable_grad(), _switched_off(list(self._student.parameters()), "requires_grad"):
+        weights = list(self._student.parameters())
+        with torch.enable_grad(), _switched_off(weights, "requires_grad"):
             logits = self.student(images, update_statistics=update_statistics)
 
-        @torch.enable_grad()
         def gradient(loss: Loss) -> Tensor:
-            return torch.autograd.grad(loss(logits), images)[0]
+            with torch.enable_grad(), _switched_off(weights, "requires_grad"):  # Checkpointing repeats the pass here.
+                return torch.autograd.grad(loss(logits), images)[0]
 
         return logits.detach(), gradient
 

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from aatmatch_fast.errors import InputError
+
 PATH = Path(__file__).with_name("libaatmatch.so")
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,10 +24,10 @@ def load() -> None:
 
 def has_cuda() -> bool:
     """Whether this build has CUDA kernels."""
-    if not PATH.exists():
+    try:
+        from aatmatch_fast.ops.loaded import HAS_CUDA
+    except InputError:  # Whatever needs the library says why it cannot be had.
         return False
-    from aatmatch_fast.ops.loaded import HAS_CUDA
-
     return HAS_CUDA
 
 

@@ -118,7 +118,8 @@ def _fine_tuning(config: Config, recipes: list[Layer], backbone: Backbone) -> li
         return recipes
     stages = layers.read_recipe("pretrained")[-1]
     if config.recipe is not None:
-        return [*recipes, *tuning, {key: value for key, value in stages.items() if not key.startswith("train.")}]
+        about_the_length = ("train.", "optimizer.rated_steps")
+        return [*recipes, *tuning, {key: at for key, at in stages.items() if not key.startswith(about_the_length)}]
     about_the_data = {
         key: value for key, value in layers.stack(recipes).items() if key.startswith(("data.", "augment."))
     }

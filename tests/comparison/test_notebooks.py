@@ -18,9 +18,10 @@ from aatmatch_fast.methods import Losses, MethodSettings, register
 from aatmatch_fast.methods.supervised import Supervised
 
 SCALE = 2.0
+TABLE = {"power": 1}
 
 def scaled(loss):
-    return SCALE * loss
+    return SCALE * loss ** TABLE["power"]
 
 class Own(MethodSettings):
     offset: float = 0.5
@@ -50,10 +51,17 @@ def run_cell(monkeypatch):
 
 @pytest.mark.parametrize(
     "edit",
-    [("2.0", "3.0"), ("SCALE * loss", "SCALE + loss"), ("0.5", "0.6"), ('"weak"', '"strong"'), (") + s", ") - s")],
+    [
+        ("2.0", "3.0"),
+        (": 1}", ": 2}"),
+        ("SCALE * loss", "SCALE + loss"),
+        ("0.5", "0.6"),
+        ('"weak"', '"strong"'),
+        (") + s", ") - s"),
+    ],
 )
 def test_an_edit_of_a_cell_is_noticed_and_a_rerun_is_not(edit, run_cell):
-    assert run_cell(CELL) == run_cell("\n# A remark.\n" + CELL) != run_cell(CELL.replace(*edit))
+    assert run_cell(CELL) == run_cell("\n# A remark.\noffset = 7\n" + CELL) != run_cell(CELL.replace(*edit))
 
 
 def test_a_cells_method_is_compared_into_a_data_frame(run_cell, tmp_path):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -50,6 +50,16 @@ def test_image_folders_give_what_their_files_do(transform, tmp_path):
     assert np.array_equal(pixels(ours.train), pixels(files.train))
 
 
+def test_folders_with_other_classes_are_matched_by_name(tmp_path):
+    write(tmp_path, {f"{path}/0.png": encode(noise(path)) for path in ("x/a", "x/b", "y/b", "y/c", "z/c")})
+    x, y, z = (ImageFolder(tmp_path / name) for name in "xyz")
+    for classes, (a, b, c) in ((None, "abc"), (["P", "Q", "R"], "PQR")):
+        dataset = data.from_torch(x + y, z, classes=classes)
+        assert names(dataset, dataset.train) == [a, b, b, c] and names(dataset, dataset.test) == [c]
+    with pytest.raises(InputError, match="Subset of each"):
+        data.from_torch(Subset(ConcatDataset([x, y]), range(4)))
+
+
 def test_bare_images_and_minus_one_are_unlabeled():
     dataset = data.from_torch([(IMAGES[0], 1), (IMAGES[1], 0), (IMAGES[2], -1), IMAGES[3]], classes=["up", "down"])
     assert dataset.classes == ("up", "down") and names(dataset, dataset.train) == ["down", "up", None, None]
@@ -71,6 +81,7 @@ def test_one_colour_image_among_many_grey_ones_keeps_its_colour():
         ([((TENSORS[0], TENSORS[0]), 0)], "one plain view"),
         (DataLoader(TensorDataset(TENSORS)), r"Pass its \.dataset"),
         ({"train": []}, "one split"),
+        ([{"image": IMAGES[0], "species": 1}], "only image, species"),
         ([], "0 items"),
     ],
 )

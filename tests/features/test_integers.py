@@ -3,6 +3,7 @@ import tarfile
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from torch import nn
@@ -10,7 +11,7 @@ from torch import nn
 from aatmatch_fast import Config, Trainer, data, hardware, load_model
 from aatmatch_fast.features import integers
 from aatmatch_fast.features.embedding import embed
-from aatmatch_fast.models.probe import Probe, Readout
+from aatmatch_fast.models.probe import Probe, Readout, find_readout
 from tests.training import cases
 
 pytestmark = pytest.mark.skipif(not integers.available(torch.device("cpu")), reason="needs an x86 CPU")
@@ -84,3 +85,12 @@ def test_the_default_networks_features_keep_their_direction(real_data, tmp_path)
 )
 def test_only_the_network_that_was_measured_gets_integers_unasked(options, expected):
     assert cases.resolved(Config("photos", **options))[0].model.int8 is expected
+
+
+@torch.no_grad()
+def test_a_network_may_read_a_layers_weight_itself():
+    body = timm.create_model("beit_base_patch16_224", img_size=32, depth=1, embed_dim=48, num_classes=0)
+    images = torch.randn(2, 3, 32, 32)
+    probe = Probe(body, find_readout(body, images), 2)
+    found = integers.integer_twin(probe, (3, 32, 32)).features(images)
+    assert torch.cosine_similarity(found, probe.features(images)).min() > 0.99

@@ -108,3 +108,15 @@ def test_with_no_batch_statistics_the_weak_views_own_pass_changes_nothing(method
 def test_such_a_step_replays():
     own = Backbone.from_module(vit(), mean=[0.5] * 3, std=[0.2] * 3, side=16, any_size=False)
     check_replay(settings={"model.tuned_blocks": 1}, network=own)
+
+
+@pytest.mark.parametrize("weak_pass", ["joint", "own"])
+def test_a_network_that_checkpoints_its_activations_is_attacked_alike(weak_pass):
+    ends = []
+    for checkpointing in (False, True):
+        torch.manual_seed(0)
+        (network := vit()).set_grad_checkpointing(checkpointing)
+        step = cases.trainer({"train.weak_pass": weak_pass}, network=network).step
+        step.advance()
+        ends.append(step.student.state_dict())
+    torch.testing.assert_close(*ends)

@@ -119,8 +119,8 @@ def attacks(monkeypatch):
     """How far each attack of the test moved each pixel."""
     moves, attack = [], AatMatch.attack
 
-    def watched(self, clean, *arguments):
-        attacked, gain = attack(self, clean, *arguments)
+    def watched(self, clean, *arguments, **options):
+        attacked, gain = attack(self, clean, *arguments, **options)
         moves.append((attacked - clean).abs())
         return attacked, gain
 
