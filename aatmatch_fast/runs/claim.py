@@ -70,9 +70,11 @@ def check_inputs(setup: Setup, folder: RunFolder) -> None:
     """Refuse other data, or a changed module or method of the user's own."""
     request, finished = folder.request(), folder.finished
     then, now = request.own_parts, setup.own_parts
-    if (identity.AUGMENTATION in then) != bool(setup.augment) and (isinstance(setup.config, Config) or not finished):
-        change = f"it has {'no' if setup.augment else 'an'} augmentation of yours"
-        _refuse(folder, [change], "Give Trainer the same `augment`, or choose another folder.")
+    if (identity.AUGMENTATION in then) != bool(setup.augment):
+        if setup.split is None or setup.augment or not finished:
+            change = f"it has {'no' if setup.augment else 'an'} augmentation of yours"
+            _refuse(folder, [change], "Give Trainer the same `augment`, or choose another folder.")
+        now = {}  # Only its result is asked for, by its folder.
     # Code may be mended between a crash and its resume. Once there is a result, it is that code's.
     names = [name for name in now if then.get(name, now[name]) != now[name] and (finished or name != identity.CODE)]
     _refuse(folder, [f"the {name} changed" for name in names], "Put that back as it was, or choose another --out.")

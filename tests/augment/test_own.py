@@ -57,6 +57,8 @@ def test_a_run_resumes_exactly_and_only_with_its_augmentation(tmp_path):
     assert ours == whole != plain
     with pytest.raises(InputError, match="no augmentation"):
         trainer(noisy).fit(tmp_path / "plain")
+    with pytest.raises(InputError, match="an augmentation"):
+        trainer(None).fit(tmp_path / "whole")
 
 
 def test_the_commands_never_go_on_without_it(tmp_path):

@@ -87,7 +87,8 @@ def test_a_fine_tuning_recipe_does_not_train_from_scratch_unasked(recipe):
 def test_a_named_recipe_fine_tunes_a_pretrained_network():
     alone, _ = resolved(Config("photos", model=RESNET, steps=9))
     named, _ = resolved(Config(recipe="cifar10-250", model=RESNET))
-    assert (named.optimizer, named.model) == (alone.optimizer, alone.model) and named.optimizer.name == "adamw"
+    at_any_length = alone.optimizer.model_copy(update={"rated_steps": None})
+    assert (named.optimizer, named.model) == (at_any_length, alone.model) and named.optimizer.name == "adamw"
     assert (named.data.labels, named.train.steps, named.train.batch_size, named.train.mu) == (250, 2**20, 64, 7)
     assert resolved(Config(recipe="cifar10-250", model=RESNET, lr=0.1))[0].optimizer.lr == 0.1
     assert resolved(Config("photos", recipe="fine-tune-gently", model=RESNET))[0].optimizer.lr == 5e-5

@@ -22,7 +22,9 @@ def test_the_wide_resnets_have_the_papers_sizes(name, classes, count):
 
 def test_the_schedules_follow_their_formulas():
     def lr(progress, total=100, **settings):
-        return float(learning_rate(*torch.tensor([progress, total]).double(), OptimizerSettings(**settings)))
+        return float(
+            learning_rate(*torch.tensor([progress, total], dtype=torch.float64), OptimizerSettings(**settings))
+        )
 
     assert lr(0.5) == pytest.approx(0.03 * math.cos(7 * math.pi / 32))
     assert lr(0.25, schedule="linear") == pytest.approx(0.0225)
