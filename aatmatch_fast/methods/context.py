@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aatmatch_fast.models.classifier import Classifier, head_input
+from aatmatch_fast.models.classifier import Classifier
+from aatmatch_fast.models.probe import head_input
 from aatmatch_fast.ranks import Ranks
 
 Loss = Callable[[Tensor], Tensor]

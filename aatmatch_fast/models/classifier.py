@@ -79,12 +79,6 @@ class Classifier(nn.Module):
             self._head_names = [names[layer] for layer, _, output in others if output.grad_fn in beside] + [names[last]]
 
 
-def head_input(head: nn.Module, x: Tensor) -> Tensor:
-    """A head's input as `[rows, features]`, averaged over any positions."""
-    x = x.movedim(1, -1) if isinstance(head, nn.Conv2d) else x
-    return x if x.ndim == 2 else x.flatten(1, -2).mean(1)
-
-
 def _could_be_head(layer: nn.Module, classes: int) -> bool:
     if isinstance(layer, nn.Conv2d):
         return layer.out_channels == classes and layer.kernel_size == (1, 1) and layer.groups == 1

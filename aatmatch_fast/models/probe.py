@@ -115,7 +115,7 @@ def _timm_parts(body: Any, images: Tensor) -> list[Tensor]:
         return [summary]
     channels_last = maps.ndim == 3 or getattr(body, "output_fmt", "NCHW") == "NHWC"
     prefix = getattr(body, "num_prefix_tokens", 0) if maps.ndim == 3 else 0
-    patches = _positions(maps, channels_last)[:, prefix:]
+    patches = _positions(maps.float(), channels_last)[:, prefix:]
     # Without a class token, the summary is made from the mean.
     return [summary, *[patches.mean(1)] * bool(prefix), patches.amax(1)]
 
@@ -126,9 +126,14 @@ def _input_of(name: str, body: nn.Module, images: Tensor) -> Tensor:
     inputs: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
         body(images)
-    return _positions(inputs[-1], isinstance(layer, nn.Linear)).mean(1)
+    return head_input(layer, inputs[-1].float())
+
+
+def head_input(head: nn.Module, x: Tensor) -> Tensor:
+    """A linear layer's or a convolution's input as `[rows, features]`, averaged over any positions."""
+    return x if x.ndim == 2 else _positions(x, isinstance(head, nn.Linear)).mean(1)
 
 
 def _positions(maps: Tensor, channels_last: bool) -> Tensor:
-    """`[rows, positions, channels]`, in float32."""
-    return (maps if channels_last else maps.movedim(1, -1)).unsqueeze(1).flatten(1, -2).float()
+    """`[rows, positions, channels]`."""
+    return (maps if channels_last else maps.movedim(1, -1)).unsqueeze(1).flatten(1, -2)

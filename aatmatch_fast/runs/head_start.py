@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from aatmatch_fast.data.image_set import ImageSet, spread
 from aatmatch_fast.errors import InputError
 from aatmatch_fast.inference.evaluation import classify
-from aatmatch_fast.models.classifier import Classifier, Head, head_input
+from aatmatch_fast.models.classifier import Classifier, Head
+from aatmatch_fast.models.probe import head_input
 
 _IMAGES_PER_CLASS = 8
 _LOGIT_DEVIATION = 2.5
