@@ -58,6 +58,7 @@ def step_of(make, method, backend, more=None):
     torch.manual_seed(0)
     own = Backbone.from_module(make(), mean=[0.5] * 3, std=[0.2] * 3, side=16, any_size=False)
     settings = {"model.tuned_blocks": 1, "optimizer.name": "sgd", "for.aatmatch.method.threshold_floor": 0.0}
+    settings["for.aatmatch.method.attack"] = True
     flags = {"steps": 9, "lr": 0.01, "batch_size": 2, "precision": "fp64", "device": "cpu"}
     config = Config(method=method, backend=backend, settings=settings | (more or {}), **flags)
     return Trainer(config, cases.dataset(), own, quiet=True).step
@@ -80,7 +81,7 @@ def test_sharing_the_frozen_part_gives_the_references_step(make, method):
 
 @pytest.mark.parametrize(("method", "rows", "passes"), [("fixmatch", 2 + 2 * 4, 2), ("aatmatch", 2 * 2 + 3 * 4, 3)])
 def test_the_frozen_part_sees_each_view_once(method, rows, passes):
-    step, seen = step_of(vit, method, "fast", {"for.aatmatch.method.attack_every": 1}), []
+    step, seen = step_of(vit, method, "fast"), []
     for model in (step.student, step.momentum_model):
         model.network.body.blocks[0].register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     step.advance()
@@ -107,7 +108,7 @@ def test_with_no_batch_statistics_the_weak_views_own_pass_changes_nothing(method
 
 def test_such_a_step_replays():
     own = Backbone.from_module(vit(), mean=[0.5] * 3, std=[0.2] * 3, side=16, any_size=False)
-    check_replay(settings={"model.tuned_blocks": 1}, network=own)
+    check_replay(settings={"model.tuned_blocks": 1, "method.attack": True}, network=own)
 
 
 @pytest.mark.parametrize("weak_pass", ["joint", "own"])
