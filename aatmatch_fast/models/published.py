@@ -84,6 +84,7 @@ def published(name: str, weights: str | None, pretrained: bool) -> Backbone:
         accepts=accepts,
         stride=stride if stride > 8 else 16,
         has_batch_norm=has_batch_norm(own),
+        int8=name == DINOV2,
         architecture=vars(architecture),
     )
 

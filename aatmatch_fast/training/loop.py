@@ -41,7 +41,7 @@ def run_steps(
     recorder: Records,
     evaluation: Evaluation | None,
     display: ProgressDisplay,
-    callbacks: Sequence[Callback],
+    callbacks: Sequence[Callback] = (),
 ) -> float | None:
     """Train to the last step, or until a callback stops it, and return the milliseconds that a step took."""
     train, total, clock = step.settings.train, int(step.total), StepClock(step.device)

@@ -24,7 +24,7 @@ def photos(tmp_path, monkeypatch):
 def test_json_from_inside_the_data_twice(photos, cli):
     for _ in range(2):
         status, printed = cli("inspect", ".", "--json", "--labels", 4, "--device", "cpu", "--recipe", "own-images")
-        found = json.loads(printed)
+        found = json.loads(printed.partition("\n")[2])  # After the line on what to do next, from stderr.
         assert status == 0
         assert [found[key] for key in ("classes", "labeled", "unlabeled", "val", "test")] == [
             ["cat", "dog"],
