@@ -126,7 +126,8 @@ class Embedder:
         if not len(pixels):
             return []
         # Kernels are chosen by shape, and round differently. So every batch is full, whatever was in the cache.
-        padded = np.concatenate([pixels, np.zeros((-len(pixels) % self.rows, *self.shape), np.uint8)])
+        blanks = -len(pixels) % self.rows if probe is None else 0  # The fixed image always comes alone.
+        padded = np.concatenate([pixels, np.zeros((blanks, *self.shape), np.uint8)])
         images = (as_batch(padded, self.device) - self.classifier.mean) / self.classifier.deviation
         with fast_precision(self.device):
             features = [(probe or self._fastest).features(batch) for batch in images.split(self.rows)]
