@@ -74,14 +74,15 @@ def run_steps(
                 continue
 
             with clock.paused():
-                _check_finite(step, weights=False)
+                _check_finite(step, weights=saving)
                 if logging:
                     values = step.meter.take() | (evaluation.measure() if evaluation and evaluating else {})
                     recorder.log(done, values)
                     display.show(done, values)
                 ending = _call(callbacks, step, done, values) if logging and watched else None
-                if saving or ending:
+                if ending and not saving:
                     _check_finite(step, weights=True)
+                if saving or ending:
                     recorder.save(Checkpoint.of(step))
                     saved_at = time.monotonic()
             if isinstance(ending, StopTraining):
