@@ -44,6 +44,11 @@ def read_recipe(name: str) -> list[Layer]:
     return [*read_recipe(layer.pop("extends")), layer] if "extends" in layer else [layer]
 
 
+def with_layers(recipes: list[Layer], more: list[Layer]) -> list[Layer]:
+    """With those of `more` on top that are not among them yet."""
+    return [*recipes, *(layer for layer in more if layer not in recipes)]
+
+
 def read_file(path: Path) -> Layer:
     """A config file. The paths in it are relative to the file."""
     try:

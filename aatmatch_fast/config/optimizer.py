@@ -8,8 +8,9 @@ from aatmatch_fast.config.section import Section
 
 
 class OptimizerSettings(Section):
-    name: Literal["sgd", "adam", "adamw"] = "sgd"
-    """The update rule, as `torch.optim` defines it."""
+    name: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
+    """The update rule, as `torch.optim` defines it. `muon` is for the weights of the hidden layers, and leaves the
+    heads, biases and norm layers to `adamw`, at the same rate."""
     lr: float = Field(0.03, gt=0)
     """The learning rate before the schedule and the ramps."""
     rated_steps: int | None = Field(None, ge=1)
@@ -18,9 +19,9 @@ class OptimizerSettings(Section):
     head_lr_factor: float = Field(1.0, gt=0)
     """The network's head, and any that the method adds, learn at this multiple of the rate."""
     momentum: float = Field(0.9, ge=0, lt=1)
-    """SGD's momentum, or Adam's first decay."""
+    """SGD's or Muon's momentum, and Adam's first decay."""
     nesterov: bool = True
-    """Use Nesterov's form of SGD's momentum."""
+    """Use Nesterov's form of SGD's or Muon's momentum."""
     beta2: float = Field(0.999, ge=0, lt=1)
     """Adam's second decay."""
     eps: float = Field(1e-8, gt=0)

@@ -17,9 +17,10 @@ class TrainSettings(Section):
     """Labeled images per step over all ranks, B. Unset, it follows from the data and the device."""
     mu: int = Field(7, ge=1, le=256)
     """Unlabeled images per labeled one, μ."""
-    weak_pass: Literal["joint", "own"] = "joint"
-    """Whether the views that give the pseudo-labels share a pass with the rest, and so its batch statistics. A pass of
-    their own is less work. With frozen statistics the result is the same, so there they always get one."""
+    weak_pass: Literal["joint", "own", "momentum"] = "joint"
+    """Whether the views that give the pseudo-labels share the student's pass with the rest, and so its batch
+    statistics, get one of their own, which is less work, or go through the momentum model alone, which is least. With
+    frozen statistics `joint` and `own` give the same result, so `own` is taken."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the label split, the first weights, the order of the images and their views."""
     backend: Literal["fast", "reference"] = "fast"

@@ -70,8 +70,11 @@ class AatMatch(Method):
 
         # A pass of the weak views' own is the attack's first one too.
         clean = batch.images[: count + len(batch.index)]
-        logits, first_gradient = context.traced(clean) if self.attacks and context.own_weak_pass else (None, None)
-        labeled, weak, strong = student_views(batch, context, None if logits is None else logits[count:])
+        made, first_gradient = judged if context.weak_pass == "momentum" else None, None
+        if self.attacks and context.weak_pass == "own":
+            logits, first_gradient = context.traced(clean)
+            made = logits[count:]
+        labeled, weak, strong = student_views(batch, context, made)
 
         # Eq. 4, 9, 10, 13: pseudo-labels from the weak view, masked and weighted by their confidence.
         predicted = weak.softmax(1)

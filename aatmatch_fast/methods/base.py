@@ -29,9 +29,27 @@ class RampedSettings(MethodSettings):
     """The share of the run over which the unlabeled loss's weight rises to its full value."""
     ramp: Literal["linear", "gaussian"] = "linear"
     """The shape of the rise: x, or exp(−5(1 − x)²)."""
+    ramp_steps: int = Field(0, ge=0, le=2**31)
+    """The rise takes at least this many steps, so a shorter run ends below the full weight."""
 
-    def ramp_at(self, progress: Tensor) -> Tensor:
-        return (ramps.linear if self.ramp == "linear" else ramps.gaussian)(progress, self.ramp_up)
+    def ramp_at(self, progress: Tensor, step: Tensor | None = None) -> Tensor:
+        """`ramp_steps` counts only if the step is given."""
+        shape = ramps.linear if self.ramp == "linear" else ramps.gaussian
+        risen = shape(progress, self.ramp_up)
+        return risen.minimum(shape(step.double(), self.ramp_steps)) if self.ramp_steps and step is not None else risen
+
+
+class AveragingSettings(MethodSettings):
+    """The settings of a method that keeps running means of its predictions."""
+
+    decay: Decay = 0.999
+    """The decay of the running means."""
+    decay_warmup: bool = False
+    """Cap the decay at (1 + t) / (10 + t), so that the means move in a short run."""
+
+    def share_at(self, step: Tensor) -> Tensor | float:
+        """The weight of this step's batch in a mean."""
+        return 1 - (ramps.warmed_up(step, self.decay) if self.decay_warmup else self.decay)
 
 
 @dataclass(frozen=True)

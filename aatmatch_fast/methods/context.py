@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from aatmatch_fast import torch_private
 from aatmatch_fast.models.classifier import Classifier
 from aatmatch_fast.models.probe import head_input
 from aatmatch_fast.ranks import Ranks
@@ -35,15 +36,15 @@ class Context:
     _student: Classifier
     _momentum_model: Classifier
     _bfloat16: bool
-    own_weak_pass: bool = False
-    """Whether the pool's weak views are to get a pass of their own. `rows.student_views` sees to it."""
+    weak_pass: str = "joint"
+    """The pass that the pool's weak views get, as `train.weak_pass` names it. `rows.student_views` sees to it."""
     _lend: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext
     _run: Callable[..., Tensor] = joined
 
     def student(self, images: Tensor, *more: Tensor, update_statistics: bool = True) -> Tensor:
         """Logits in training mode, of all these rows in one pass. One pass a step should update batch norm."""
         norms = [] if update_statistics else list(self._student.modules())
-        with _switched_off(norms, "track_running_stats"):
+        with _switched(norms, "track_running_stats", False):
             return self._logits(self._student, images, *more)
 
     def student_features(self, images: Tensor, *, update_statistics: bool = True) -> tuple[Tensor, Tensor]:
@@ -55,9 +56,12 @@ class Context:
         return logits, head_input(head, seen[-1]).to(logits.dtype)
 
     @torch.no_grad()
-    def momentum_model(self, images: Tensor) -> Tensor:
-        """The momentum model's logits, in eval mode."""
-        return self._logits(self._momentum_model, images)
+    def momentum_model(self, images: Tensor, *, batch_statistics: bool = False) -> Tensor:
+        """The momentum model's logits, in eval mode. With `batch_statistics`, its norms act as the student's do."""
+        twins = zip(self._student.modules(), self._momentum_model.modules(), strict=True) if batch_statistics else ()
+        norms = [twin for own, twin in twins if isinstance(own, torch_private.BatchNorm) and own.training]
+        with _switched(norms, "training", True), _switched(norms, "track_running_stats", False):
+            return self._logits(self._momentum_model, images)
 
     def input_gradient(self, images: Tensor, loss: Loss) -> Tensor:
         """The gradient of `loss(student(images))` with respect to the images, which changes no state."""
@@ -67,11 +71,12 @@ class Context:
         """The student's logits, detached, and a function that gives one `input_gradient` from the same pass."""
         images = images.detach().requires_grad_()
         weights = list(self._student.parameters())
-        with torch.enable_grad(), _switched_off(weights, "requires_grad"):
+        with torch.enable_grad(), _switched(weights, "requires_grad", False):
             logits = self.student(images, update_statistics=update_statistics)
 
         def gradient(loss: Loss) -> Tensor:
-            with torch.enable_grad(), _switched_off(weights, "requires_grad"):  # Checkpointing repeats the pass here.
+            # Checkpointing repeats the pass here.
+            with torch.enable_grad(), _switched(weights, "requires_grad", False):
                 return torch.autograd.grad(loss(logits), images)[0]
 
         return logits.detach(), gradient
@@ -84,12 +89,12 @@ class Context:
 
 
 @contextmanager
-def _switched_off(owners: list[Any], flag: str) -> Iterator[None]:
-    switched = [owner for owner in owners if getattr(owner, flag, False)]
+def _switched(owners: list[Any], flag: str, value: bool) -> Iterator[None]:
+    switched = [owner for owner in owners if getattr(owner, flag, value) != value]
     for owner in switched:
-        setattr(owner, flag, False)
+        setattr(owner, flag, value)
     try:
         yield
     finally:
         for owner in switched:
-            setattr(owner, flag, True)
+            setattr(owner, flag, not value)

@@ -5,15 +5,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from aatmatch_fast.augment.batch import Batch
-from aatmatch_fast.methods.base import Decay, Losses, Method, MethodSettings, Task, Weight
+from aatmatch_fast.methods.base import AveragingSettings, Losses, Method, Task, Weight
 from aatmatch_fast.methods.context import Context
 from aatmatch_fast.methods.rows import student_views
 from aatmatch_fast.methods.targets import TINY, hard_label_loss, normalised, one_hot
 
 
-class FreeMatchSettings(MethodSettings):
-    decay: Decay = 0.999
-    """The decay of the running means behind the thresholds, λ."""
+class FreeMatchSettings(AveragingSettings):
     weight: Weight = 1.0
     """The weight of the unlabeled loss, w_u."""
     fairness_weight: Weight = 0.001
@@ -41,7 +39,7 @@ class FreeMatch(Method):
         settings = self.settings
         labeled, weak, strong = student_views(batch, context)
         predicted = weak.softmax(1)
-        self.observe(context.ranks.gather(predicted))
+        self.observe(context.ranks.gather(predicted), settings.share_at(context.step))
         unlabeled, mask = hard_label_loss(strong, predicted, self.thresholds(), context)
         terms = {
             "supervised": F.cross_entropy(labeled, batch.labels),
@@ -50,9 +48,8 @@ class FreeMatch(Method):
         }
         return Losses(terms, {"mask_rate": mask.mean()}, (predicted.argmax(1), mask))
 
-    def observe(self, predicted: Tensor) -> None:
+    def observe(self, predicted: Tensor, share: Tensor | float) -> None:
         confidence, labels = predicted.max(1)
-        share = 1 - self.settings.decay
         self.confidence.lerp_(confidence.mean(), share)
         self.prediction.lerp_(predicted.mean(0), share)
         self.histogram.lerp_(one_hot(labels, predicted).mean(0), share)

@@ -10,6 +10,8 @@ from aatmatch_fast.methods.context import Context
 class MeanTeacherSettings(RampedSettings):
     weight: Weight = 50.0
     """The full weight of the consistency loss."""
+    batch_statistics: bool = False
+    """Let the teacher's batch norm use the batch's statistics, as in the paper, and not its averaged ones."""
 
 
 class MeanTeacher(Method):
@@ -20,8 +22,8 @@ class MeanTeacher(Method):
 
     def forward(self, batch: Batch, context: Context) -> Losses:
         rows = [len(batch.labels), len(batch.index)]
-        teacher = context.momentum_model(batch.unlabeled[1])
+        teacher = context.momentum_model(batch.unlabeled[1], batch_statistics=self.settings.batch_statistics)
         labeled, student = context.student(batch.images[: sum(rows)]).split(rows)
         difference = F.mse_loss(student.softmax(1), teacher.softmax(1))
-        weight = self.settings.weight * self.settings.ramp_at(context.progress)
+        weight = self.settings.weight * self.settings.ramp_at(context.progress, context.step)
         return Losses({"supervised": F.cross_entropy(labeled, batch.labels), "consistency": weight * difference})

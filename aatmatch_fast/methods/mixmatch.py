@@ -40,7 +40,7 @@ class MixMatch(Method):
         targets = torch.cat([one_hot(batch.labels, guess), *[guess] * settings.views])
         images, targets = mixup(batch.images, targets, settings.alpha)
         logits = context.student(images)
-        weight = settings.weight * settings.ramp_at(context.progress)
+        weight = settings.weight * settings.ramp_at(context.progress, context.step)
         return Losses(
             {
                 "supervised": F.cross_entropy(logits[:labeled], targets[:labeled]),

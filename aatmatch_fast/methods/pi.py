@@ -36,13 +36,17 @@ class Pi(Method):
         images = batch.images
         if self.settings.noise:
             images = images.add(images.new_empty(images.shape).normal_(), alpha=self.settings.noise).clamp(0, 1)
-        views = by_view(context.student(images), batch)
+        if context.weak_pass == "joint" or self.settings.mixed_batch:
+            views = by_view(context.student(images), batch)
+        else:
+            labeled, pool = images.tensor_split([len(batch.labels)])
+            views = (context.student(labeled, update_statistics=False), *context.student(pool).split(len(batch.index)))
 
         # A mixed batch's cross-entropy is a mean over all its rows, with 0 for those that have no label.
         labels = batch.pool_labels if self.settings.mixed_batch else batch.labels
         supervised = F.cross_entropy(views[0], labels, ignore_index=UNLABELED, reduction="sum") / len(labels)
         difference = self.difference([view.softmax(1) for view in views[len(batch.labeled) :]], batch, context)
-        weight = self.weight * self.settings.ramp_at(context.progress)
+        weight = self.weight * self.settings.ramp_at(context.progress, context.step)
         return Losses({"supervised": supervised, "consistency": weight * difference})
 
     def difference(self, predictions: list[Tensor], batch: Batch, context: Context) -> Tensor:

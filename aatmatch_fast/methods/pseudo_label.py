@@ -25,6 +25,6 @@ class PseudoLabel(Method):
     def forward(self, batch: Batch, context: Context) -> Losses:
         labeled, weak = by_view(context.student(batch.images), batch)
         unlabeled, mask = hard_label_loss(weak, weak.detach().softmax(1), self.settings.tau, context)
-        weight = self.settings.weight * self.settings.ramp_at(context.progress)
+        weight = self.settings.weight * self.settings.ramp_at(context.progress, context.step)
         terms = {"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": weight * unlabeled}
         return Losses(terms, {"mask_rate": mask.mean()}, (weak.argmax(1), mask))

@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from aatmatch_fast.augment.batch import Batch
+from aatmatch_fast.augment.batch import Batch, View
 from aatmatch_fast.methods.alignment import Alignment
 from aatmatch_fast.methods.base import EQUAL_BATCHES, Losses, Method, Positive, RampedSettings, Share, Task, Weight
 from aatmatch_fast.methods.context import Context
@@ -28,6 +28,8 @@ class ReMixMatchSettings(RampedSettings):
     """Mixup's shares are drawn from Beta(α, α)."""
     views: int = Field(2, ge=1, le=16)
     """The strong views of each unlabeled image, K. The paper has 8."""
+    labeled_view: View = "strong"
+    """The view of the labeled images. A short run learns too little from the paper's strong one."""
     window: int = Field(128, ge=1, le=4096)
     """The batches that distribution alignment averages over."""
 
@@ -36,10 +38,10 @@ class ReMixMatch(Method):
     Settings = ReMixMatchSettings
     settings: ReMixMatchSettings
     usual = EQUAL_BATCHES
-    labeled_views = ("strong",)
 
     def __init__(self, settings: ReMixMatchSettings, task: Task) -> None:
         super().__init__(settings, task)
+        self.labeled_views = (settings.labeled_view,)
         self.unlabeled_views = tuple("strong" if view else "weak" for view in range(1 + settings.views))
         self.align = Alignment(normalised(torch.tensor(task.label_counts, dtype=torch.float64)), settings.window)
         self.rotation_head = nn.Linear(self.feature_width(), 4)
@@ -59,7 +61,7 @@ class ReMixMatch(Method):
         rotated, turns = _rotate(strong)
         logits, features = context.student_features(torch.cat([strong, rotated]), update_statistics=False)
         unmixed, rotation = logits[: len(strong)], self.rotation_head(features[len(strong) :])
-        ramp = settings.ramp_at(context.progress)
+        ramp = settings.ramp_at(context.progress, context.step)
         return Losses(
             {
                 "supervised": F.cross_entropy(mixed[:labeled], targets[:labeled]),

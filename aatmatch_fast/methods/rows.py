@@ -13,18 +13,19 @@ def by_view(outputs: Tensor, batch: Batch) -> tuple[Tensor, ...]:
 
 
 def student_views(batch: Batch, context: Context, weak: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The student's logits for the labeled view, the pool's weak view, detached, and its strong view.
+    """The student's logits for the labeled view, those of the pool's weak view, detached, and its strong view's.
 
-    `weak` are that view's logits, if its own pass has been made. That pass updates the running statistics, since its
-    images are the most like those that the model will be asked about.
+    `weak` are that view's logits, if its pass has been made. A pass of the student on it updates the running
+    statistics, since its images are the most like those that the model will be asked about.
     """
-    if not context.own_weak_pass:
+    if context.weak_pass == "joint":
         labeled, weak, strong = by_view(context.student(batch.images), batch)
         return labeled, weak.detach(), strong
+    own = context.weak_pass == "own"
     if weak is None:
         with torch.no_grad():
-            weak = context.student(batch.unlabeled[0])
-    logits = context.student(batch.labeled[0], batch.unlabeled[1], update_statistics=False)
+            weak = (context.student if own else context.momentum_model)(batch.unlabeled[0])
+    logits = context.student(batch.labeled[0], batch.unlabeled[1], update_statistics=not own)
     return logits[: len(batch.labels)], weak, logits[len(batch.labels) :]
 
 

@@ -5,15 +5,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from aatmatch_fast.augment.batch import Batch
-from aatmatch_fast.methods.base import Decay, Losses, Method, MethodSettings, Positive, Task, Weight
+from aatmatch_fast.methods.base import AveragingSettings, Losses, Method, Positive, Task, Weight
 from aatmatch_fast.methods.context import Context
 from aatmatch_fast.methods.rows import student_views
 from aatmatch_fast.methods.targets import TINY, normalised
 
 
-class SoftMatchSettings(MethodSettings):
-    decay: Decay = 0.999
-    """The decay of the running means, m."""
+class SoftMatchSettings(AveragingSettings):
     weight: Weight = 1.0
     """The weight of the unlabeled loss, λ_max."""
     sigmas: Positive = 2.0
@@ -41,7 +39,7 @@ class SoftMatch(Method):
     def forward(self, batch: Batch, context: Context) -> Losses:
         labeled, weak, strong = student_views(batch, context)
         predicted = weak.softmax(1)
-        self.observe(context.ranks.gather(predicted))
+        self.observe(context.ranks.gather(predicted), self.settings.share_at(context.step))
 
         # Uniform alignment decides the weight alone. The label is the plain prediction's.
         confidence, guesses = normalised(predicted / self.prediction.clamp(min=TINY)).amax(1), predicted.argmax(1)
@@ -55,9 +53,8 @@ class SoftMatch(Method):
         terms = {"supervised": F.cross_entropy(labeled, batch.labels), "unlabeled": self.settings.weight * unlabeled}
         return Losses(terms, {"mask_rate": weights.mean()}, (guesses, weights))
 
-    def observe(self, predicted: Tensor) -> None:
+    def observe(self, predicted: Tensor, share: Tensor | float) -> None:
         variance, mean = torch.var_mean(predicted.amax(1), correction=min(1, len(predicted) - 1))
-        share = 1 - self.settings.decay
         self.mean.lerp_(mean, share)
         self.variance.lerp_(variance, share)
         self.prediction.lerp_(predicted.mean(0), share)

@@ -43,7 +43,7 @@ class Vat(Method):
         return Losses(
             {
                 "supervised": F.cross_entropy(logits[: len(batch.labels)], batch.labels),
-                "consistency": settings.weight * settings.ramp_at(context.progress) * smoothness,
+                "consistency": settings.weight * settings.ramp_at(context.progress, context.step) * smoothness,
                 "entropy": -settings.entropy_weight * (predicted.exp() * predicted).sum(1).mean(),
             }
         )

@@ -17,9 +17,15 @@ from aatmatch_fast.models.backbone import CUSTOM, Backbone
 from aatmatch_fast.models.pi import laine_network, tutorial_network
 from aatmatch_fast.models.published import DINOV2, HUB, REGISTRY, Architecture, dinov2, published
 from aatmatch_fast.models.small import plain_network
+from aatmatch_fast.models.swift import Swift, whiten
 from aatmatch_fast.models.wide_resnet import WideResNet
 
+_SWIFTS = {
+    "swift": [(32, True), (64, True), (128, True), (160, False)],
+    **{f"swift-{k}": [(k * width, pooled) for width in (32, 64, 128) for pooled in (True, False)] for k in (2, 4)},
+}
 NETWORKS: dict[str, Callable[[int, int], nn.Module]] = {
+    **{name: partial(Swift, layers=layers) for name, layers in _SWIFTS.items()},
     "tiny": partial(plain_network, layers=[(16, 1), (32, 2), (32, 1), (64, 2)]),
     "small": partial(plain_network, layers=[(32, 2), (32, 1), (64, 2), (64, 1), (128, 2)]),
     "wrn-28-2": partial(WideResNet, width=2),
@@ -38,6 +44,8 @@ def find(settings: ModelSettings) -> Backbone:
         raise InputError("This run trains a module of your own. In Python, pass one to Trainer.")
     if settings.weights is not None and (name in NETWORKS or not settings.pretrained):
         raise InputError(f"--weights are for a pretrained network. Name theirs too, as --model {REGISTRY}NAME.")
+    if name in _SWIFTS:
+        return Backbone(name, partial(build, name), adapt=whiten, recipe="swift")
     if name in NETWORKS:
         return Backbone(name, partial(build, name))
     if not name.startswith((REGISTRY, HUB)) and not Path(name).is_dir():

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from aatmatch_fast import torch_private
 from aatmatch_fast.config.data import LARGEST_SIDE, Filter
-from aatmatch_fast.data.image_set import ImageFormat
+from aatmatch_fast.data.image_set import ImageFormat, Images
 from aatmatch_fast.errors import InputError, unknown
+from aatmatch_fast.models.classifier import Classifier
 from aatmatch_fast.models.probe import Probe, find_readout
 
 CUSTOM = "custom"
@@ -43,6 +44,10 @@ class Backbone:
     """Whether its features are known to stand 8-bit integers."""
     architecture: Mapping[str, Any] | None = None
     """What a model file needs beside the name, to build it again."""
+    adapt: Callable[[Classifier, Images], None] = lambda classifier, images: None
+    """Sets those of a new network's weights that come from the training images."""
+    recipe: str | None = None
+    """The recipe that it is trained from scratch with, if it has one of its own."""
 
     @classmethod
     def from_module(

@@ -34,7 +34,10 @@ class Classifier(nn.Module):
         self.register_buffer("deviation", torch.tensor(deviation).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network((images - self.mean) / self.deviation)
+        return self.network(self.normalised(images))
+
+    def normalised(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.deviation
 
     def probabilities(self, rows: Tensor, *, embedded: bool = False) -> Tensor:
         """Of images, or of a probe's features."""

@@ -64,15 +64,19 @@ class AatMatchReference:
 
         # Eq. 2, 3: count the momentum model's confident predictions, and scale each class by its count.
         with torch.no_grad():
-            update_class_counts(self.momentum_model(u_weak), index, self.table, self.counts, self.tau)
+            judged = self.momentum_model(u_weak)
+            update_class_counts(judged, index, self.table, self.counts, self.tau)
         beta = self.counts / self.counts.max().clamp(min=1)
         thresholds = (beta * self.tau).clamp(min=self.threshold_floor)
         step_sizes = beta * self.epsilon
 
-        # Only the pass of the pool's weak views updates the running statistics.
+        # One pass updates the running statistics: that of the pool's weak views, if the student sees them.
         if self.weak_pass == "joint":
             logits = self.student(torch.cat([x_weak, u_weak, u_strong]))
             x_logits, weak_logits, strong_logits = logits.split([labeled, unlabeled, unlabeled])
+        elif self.weak_pass == "momentum":  # Not in the paper.
+            weak_logits = judged
+            x_logits, strong_logits = self.student(torch.cat([x_weak, u_strong])).split([labeled, unlabeled])
         else:  # When all are attacked, it is the attack's first pass, which has the labeled images too.
             weak_logits = self.student(torch.cat([x_weak, u_weak]) if self.attack_every == 1 else u_weak)[-unlabeled:]
             x_logits, strong_logits = self.untracked(torch.cat([x_weak, u_strong])).split([labeled, unlabeled])

@@ -63,8 +63,11 @@ class Config:
         """The layers of the recipe that was named, or else of the one for this data."""
         if self.recipe is not None:
             return layers.read_recipe(str(self.recipe))
-        source = layers.stack(self._layers).get("data.source", unnamed_data)
-        return layers.read_recipe(source if source in layers.NAMED_SETS else "own-images")
+        said = layers.stack(self._layers)
+        source = said.get("data.source", unnamed_data)
+        recipes = layers.read_recipe(source if source in layers.NAMED_SETS else "own-images")
+        short = layers.read_recipe("short-run") if said.keys() & {"train.steps", "train.minutes"} else []
+        return layers.with_layers(recipes, short)
 
     def over(self, recipes: Sequence[Layer]) -> Settings:
         """What was said, over these layers, over the method's usual values."""

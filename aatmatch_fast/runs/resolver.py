@@ -21,6 +21,8 @@ _LEAST_SIDE = 24
 _SCHEDULES = {
     ("scratch", False): (8, 100, 1_000, 6_000),
     ("scratch", True): (64, 300, 2_000, 50_000),
+    ("swift", False): (32, 40, 500, 6_000),
+    ("swift", True): (128, 200, 2_000, 30_000),
     ("whole", False): (8, 15, 300, 1_000),
     ("whole", True): (32, 20, 500, 5_000),
     ("stages", False): (4, 1, 100, 300),
@@ -49,8 +51,7 @@ def resolve(
         raise InputError(f"The recipe {config.recipe} needs a pretrained network. Name one, as --model timm/NAME.")
     name = settings.model.name or _network(config, recipes, settings, data.format(settings.data), machine)
     backbone = own or models.find(settings.model.model_copy(update={"name": name}))
-    if backbone.pretrained:
-        settings = config.over(_fine_tuning(config, recipes, backbone))
+    settings = config.over((_fine_tuning if backbone.pretrained else _from_scratch)(config, recipes, backbone))
     _check_stages(settings, backbone)
 
     train, fast = settings.train, settings.train.backend == "fast"
@@ -68,7 +69,7 @@ def resolve(
     settings = settings.replace(decided)
 
     usual, passes, least, most = _SCHEDULES[
-        "stages" if staged else "whole" if backbone.pretrained else "scratch", machine.gpu
+        "stages" if staged else "whole" if backbone.pretrained else backbone.recipe or "scratch", machine.gpu
     ]
     batch_size = train.batch_size or _batch_that_fits(usual, settings, data, backbone, machine)
     decided = {"train.batch_size": batch_size}
@@ -103,27 +104,49 @@ def _check_stages(settings: Settings, backbone: Backbone) -> None:
 
 
 def _network(config: Config, recipes: list[Layer], settings: Settings, format: ImageFormat, machine: Machine) -> str:
-    if max(format.height, format.width) < _LEAST_SIDE and config.recipe != "pretrained":
-        return "tiny"
+    small = max(format.height, format.width) < _LEAST_SIDE
     own_images = config.recipe is None and recipes == layers.read_recipe("own-images")
-    if (own_images or config.recipe == "pretrained") and settings.model.pretrained:
+    if ((own_images and not small) or config.recipe == "pretrained") and settings.model.pretrained:
         return DEFAULT_NETWORK
-    return "wrn-28-2" if machine.gpu else "small"
+    return "swift-2" if machine.gpu and not small else "swift"
 
 
 def _fine_tuning(config: Config, recipes: list[Layer], backbone: Backbone) -> list[Layer]:
     """A recipe that was named keeps all but what fine-tuning changes. Of any other, only the data counts."""
-    own_images, *tuning = layers.read_recipe("fine-tune" if backbone.has_batch_norm else "fine-tune-gently")
+    own_images = layers.read_recipe("own-images")
+    tuning = layers.read_recipe("fine-tune" if backbone.has_batch_norm else "fine-tune-gently")[len(own_images) :]
     if tuning[0] in recipes:
         return recipes
     stages = layers.read_recipe("pretrained")[-1]
     if config.recipe is not None:
         about_the_length = ("train.", "optimizer.rated_steps")
-        return [*recipes, *tuning, {key: at for key, at in stages.items() if not key.startswith(about_the_length)}]
-    about_the_data = {
-        key: value for key, value in layers.stack(recipes).items() if key.startswith(("data.", "augment."))
-    }
-    return [own_images, *tuning, stages, about_the_data]
+        stages = {key: value for key, value in stages.items() if not key.startswith(about_the_length)}
+        return [*_without_muon(recipes), *tuning, stages]
+    return [*own_images, *tuning, stages, _about_the_data(recipes)]
+
+
+def _from_scratch(config: Config, recipes: list[Layer], backbone: Backbone) -> list[Layer]:
+    """A network's own recipe is treated as fine-tuning's is. Muon's rate and decay come and go with Muon."""
+    if backbone.recipe is not None:
+        own, own_images = layers.read_recipe(backbone.recipe), layers.read_recipe("own-images")
+        if config.recipe is None:
+            recipes = [*own, _about_the_data(recipes)]
+        elif recipes == own[: len(recipes)]:
+            recipes = own
+        elif own[-1] not in recipes:
+            kept = {"train.mu": config.over(recipes).train.mu}
+            recipes = [*layers.with_layers(recipes, layers.read_recipe("short-run")), *own[len(own_images) :], kept]
+    if config.over(recipes).optimizer.name != "muon":
+        return _without_muon(recipes)
+    return layers.with_layers(recipes, layers.read_recipe("muon")[-1:])
+
+
+def _without_muon(recipes: list[Layer]) -> list[Layer]:
+    return [layer for layer in recipes if layer.get("optimizer.name") != "muon"]
+
+
+def _about_the_data(recipes: list[Layer]) -> Layer:
+    return {key: value for key, value in layers.stack(recipes).items() if key.startswith(("data.", "augment."))}
 
 
 def _usual_side(backbone: Backbone) -> int:

@@ -107,6 +107,7 @@ class Setup:
             network = (backbone.load if pretrained and backbone.load else backbone.build)(classes, images.format)
             network = copy.deepcopy(network) if bare else network
         classifier = Classifier(network, *backbone.normalisation or data.pixel_statistics(images)).cpu().float()
+        backbone.adapt(classifier, images)
         seen = images.format.squared(self.settings.model.side if bare else None)
         classifier.examine(seen, classes)
         return classifier

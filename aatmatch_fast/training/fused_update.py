@@ -1,4 +1,4 @@
-"""The optimiser and the momentum model (Eq. 1), in one kernel."""
+"""The optimiser and the momentum model (Eq. 1), in one kernel for each rule and rate."""
 
 from collections.abc import Collection, Sequence
 
@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from aatmatch_fast import torch_private
 from aatmatch_fast.config.optimizer import OptimizerSettings
 from aatmatch_fast.ops.fused_update import fused_update
+from aatmatch_fast.ops.muon import muon_direction
 from aatmatch_fast.ranks import Ranks
 from aatmatch_fast.training.flat_buffer import FlatBuffer
-from aatmatch_fast.training.update import averaged_pairs, decays, initial_state, trainable
+from aatmatch_fast.training.update import averaged_pairs, decays, initial_state, optimiser_of, trainable
 
 
 class FusedUpdate:
@@ -32,12 +33,15 @@ class FusedUpdate:
         for tensor in (*self._parameters, *self._twins, *self._twins.values()):
             _close_gaps(tensor)
         self._names = list(named)
-        self._state = {p: initial_state(p, settings, p.device) for p in self._parameters}
         self._settings = settings
-        self._new = set(new) if settings.head_lr_factor != 1 else set()
-        self._rule: str = settings.name
-        if settings.name == "sgd" and settings.momentum > 0:
-            self._rule = "nesterov" if settings.nesterov else "momentum"
+        self._state: dict[Tensor, dict[str, Tensor]] = {}
+        self._groups: dict[tuple[str, float], list[Tensor]] = {}
+        """The parameters that share a launch, by their optimiser and their multiple of the rate."""
+        for parameter in self._parameters:
+            optimiser = optimiser_of(parameter, settings, new)
+            self._state[parameter] = initial_state(parameter, optimiser, parameter.device)
+            factor = settings.head_lr_factor if parameter in new else 1
+            self._groups.setdefault((optimiser, factor), []).append(parameter)
         buffers = [own for own, _ in pairs if own.is_floating_point() and not isinstance(own, nn.Parameter)]
         self._exchange = _Exchange(self._parameters, buffers, ranks) if ranks.count > 1 else None
 
@@ -47,19 +51,38 @@ class FusedUpdate:
             gradients = self._exchange(gradients)
         given = {p: g for p, g in zip(self._parameters, gradients, strict=True) if g is not None}
         only_averaged = [own for own in self._twins if own not in given]
-        if new := {p: given.pop(p) for p in self._parameters if p in self._new and p in given}:
-            self._apply(new, [], lr * self._settings.head_lr_factor, momentum)
-        if given or only_averaged:
-            self._apply(given, only_averaged, lr, momentum)
+        for (optimiser, factor), parameters in self._groups.items():
+            own = {parameter: given[parameter] for parameter in parameters if parameter in given}
+            if optimiser == "muon":
+                own = {parameter: self._muon(parameter, gradient) for parameter, gradient in own.items()}
+            if own or only_averaged:
+                self._apply(self._rule(optimiser), own, only_averaged, lr if factor == 1 else lr * factor, momentum)
+                only_averaged = []
 
-    def _apply(self, given: dict[Tensor, Tensor], only_averaged: list[Tensor], lr: Tensor, momentum: Tensor) -> None:
+    def _rule(self, optimiser: str) -> str:
+        """The kernel's. Muon's direction has had its momentum, and plain SGD's weight decay is the decoupled kind."""
+        if optimiser == "sgd" and self._settings.momentum > 0:
+            return "nesterov" if self._settings.nesterov else "momentum"
+        return "sgd" if optimiser == "muon" else optimiser
+
+    def _muon(self, parameter: Tensor, gradient: Tensor) -> Tensor:
+        buffer, beta = self._state[parameter]["momentum_buffer"], self._settings.momentum
+        if self._exchange:
+            torch.where(self._exchange.used[parameter] > 0, gradient.add(buffer, alpha=beta), buffer, out=buffer)
+        else:
+            torch.add(gradient, buffer, alpha=beta, out=buffer)
+        return muon_direction(gradient.add(buffer, alpha=beta) if self._settings.nesterov else buffer)
+
+    def _apply(
+        self, rule: str, given: dict[Tensor, Tensor], only_averaged: list[Tensor], lr: Tensor, momentum: Tensor
+    ) -> None:
         # The op takes the tensors with a gradient first, and those with an average last.
         optimised = sorted(given, key=lambda parameter: parameter in self._twins)
         tensors = optimised + only_averaged
         averages = [self._twins[own] for own in tensors if own in self._twins]
         used = torch.stack([self._exchange.used[p] for p in optimised]) if self._exchange and given else None
 
-        if self._settings.name != "sgd" and optimised:
+        if rule in ("adam", "adamw") and optimised:
             steps = [self._state[parameter]["step"] for parameter in optimised]
             if used is None:
                 torch_private.add_to_all(steps, 1)
@@ -72,7 +95,7 @@ class FusedUpdate:
             averages,
             lr,
             momentum,
-            rule=self._rule,
+            rule=rule,
             weight_decays=[self._settings.weight_decay * decays(parameter) for parameter in optimised],
             betas=(self._settings.momentum, self._settings.beta2),
             eps=self._settings.eps,

@@ -25,6 +25,5 @@ def learning_rate(progress: Tensor, total: Tensor, settings: OptimizerSettings) 
 
 
 def model_momentum(step: Tensor, settings: ModelSettings) -> Tensor:
-    if not settings.momentum_warmup:
-        return torch.full_like(step, settings.momentum)
-    return ((1 + step) / (10 + step)).clamp(max=settings.momentum)
+    decay = settings.momentum
+    return ramps.warmed_up(step, decay) if settings.momentum_warmup else torch.full_like(step, decay)

@@ -123,6 +123,7 @@ class Step:
 
     def context(self) -> Context:
         """One whose passes run on the parameters themselves, so it serves outside a step too."""
+        weak_pass = self.settings.train.weak_pass
         return Context(
             ops if self._fast else reference,
             self.ranks,
@@ -131,7 +132,7 @@ class Step:
             self.student,
             self.momentum_model,
             self.settings.train.precision == "bf16",
-            self.settings.train.weak_pass == "own" or self.settings.model.freeze_statistics,
+            "own" if weak_pass == "joint" and self.settings.model.freeze_statistics else weak_pass,
         )
 
     def state(self) -> dict[str, Tensor]:

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from aatmatch_fast.config.optimizer import OptimizerSettings
 from aatmatch_fast.ranks import Ranks
+from aatmatch_fast.reference.muon import muon_direction
 
 
 class Update(Protocol):
     """Made from `(student, momentum_model, heads, settings, ranks, new)`, once the modules are on their device.
 
-    The parameters in `new` learn at `settings.head_lr_factor` times the rate.
+    The parameters in `new` learn at `settings.head_lr_factor` times the rate, and never by Muon.
     """
 
     def __call__(self, gradients: Sequence[Tensor | None], lr: Tensor, momentum: Tensor) -> None:
@@ -37,9 +38,13 @@ def decays(parameter: Tensor) -> bool:
     return parameter.ndim > 1
 
 
-def initial_state(parameter: Tensor, settings: OptimizerSettings, counting_on: torch.device) -> dict[str, Tensor]:
+def optimiser_of(parameter: Tensor, settings: OptimizerSettings, new: Collection[Tensor]) -> str:
+    return "adamw" if settings.name == "muon" and (parameter.ndim < 2 or parameter in new) else settings.name
+
+
+def initial_state(parameter: Tensor, optimiser: str, counting_on: torch.device) -> dict[str, Tensor]:
     """A parameter's optimiser state, under `torch.optim`'s names."""
-    if settings.name == "sgd":
+    if optimiser in ("sgd", "muon"):
         return {"momentum_buffer": torch.zeros_like(parameter)}
     moments = {slot: torch.zeros_like(parameter) for slot in ("exp_avg", "exp_avg_sq")}
     return moments | {"step": torch.zeros((), device=counting_on, dtype=torch.float64)}
@@ -67,10 +72,16 @@ class PlainUpdate:
     ) -> None:
         self._parameters = trainable(student, heads)
         self._pairs = averaged_pairs(student, momentum_model)
-        self._ranks = ranks
+        self._ranks, self._settings = ranks, settings
+        optimisers = {p: optimiser_of(p, settings, new) for p in self._parameters.values()}
+        self._state: dict[Tensor, dict[str, Tensor]] = {
+            p: initial_state(p, name, torch.device("cpu")) for p, name in optimisers.items()
+        }
+        self._by_muon = {p for p, name in optimisers.items() if name == "muon"}
+        stock = [p for p in optimisers if p not in self._by_muon]
         groups = [
             {
-                "params": [p for p in self._parameters.values() if (decays(p), p in new) == (decayed, is_new)],
+                "params": [p for p in stock if (decays(p), p in new) == (decayed, is_new)],
                 "weight_decay": decay,
                 "factor": factor,
             }
@@ -82,11 +93,10 @@ class PlainUpdate:
             nesterov = settings.nesterov and settings.momentum > 0
             self._optimizer = torch.optim.SGD(groups, settings.lr, settings.momentum, nesterov=nesterov)
         else:
-            adam = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
+            adam = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
             self._optimizer = adam(groups, settings.lr, (settings.momentum, settings.beta2), settings.eps)
         # torch.optim would make these at the first step, too late for a checkpoint to be copied into them.
-        for parameter in self._parameters.values():
-            self._optimizer.state[parameter] = initial_state(parameter, settings, torch.device("cpu"))
+        self._optimizer.state.update({parameter: self._state[parameter] for parameter in stock})
 
     @torch.no_grad()
     def __call__(self, gradients: Sequence[Tensor | None], lr: Tensor, momentum: Tensor) -> None:
@@ -94,6 +104,9 @@ class PlainUpdate:
             parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
             if parameter.grad is not None:
                 self._ranks.average_(parameter.grad)
+                if parameter in self._by_muon:
+                    self._muon(parameter, parameter.grad, float(lr))
+                    parameter.grad = None
         for group in self._optimizer.param_groups:
             group["lr"] = float(lr) * group["factor"]
         self._optimizer.step()
@@ -112,5 +125,12 @@ class PlainUpdate:
         return {
             f"{slot}.{name}": tensor
             for name, parameter in self._parameters.items()
-            for slot, tensor in self._optimizer.state[parameter].items()
+            for slot, tensor in self._state[parameter].items()
         }
+
+    def _muon(self, parameter: Tensor, gradient: Tensor, lr: float) -> None:
+        """`torch.optim.Muon` takes no convolution, and iterates in bfloat16."""
+        settings, buffer = self._settings, self._state[parameter]["momentum_buffer"]
+        buffer.mul_(settings.momentum).add_(gradient)
+        direction = muon_direction(gradient + settings.momentum * buffer if settings.nesterov else buffer)
+        parameter.mul_(1 - lr * settings.weight_decay).sub_(lr * direction)

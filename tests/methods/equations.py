@@ -50,7 +50,7 @@ def hard(predicted):
 
 
 def ramp(x, s):
-    rise = min(1, x.progress / s.ramp_up)
+    rise = min(1, x.progress / s.ramp_up, x.step / s.ramp_steps if s.ramp_steps else 1)
     return rise if s.ramp == "linear" else np.exp(-5 * (1 - rise) ** 2)
 
 
@@ -214,16 +214,17 @@ def flexmatch(x, s, state):
     return {"supervised": labeled_loss(x), "unlabeled": s.weight * pseudo_label_loss(x, mask)}, mask
 
 
-def running(state, name, start, latest, decay):
+def running(state, name, start, latest, x, s):
+    decay = min(s.decay, (x.step + 1) / (x.step + 10)) if s.decay_warmup else s.decay
     state[name] = decay * state.get(name, start) + (1 - decay) * latest
     return state[name]
 
 
 def freematch(x, s, state):
     q, strong = x.fixed(x.unlabeled[0]), x.live(x.unlabeled[1])
-    tau = running(state, "confidence", 1 / C, q.max(1).mean(), s.decay)
-    p = running(state, "prediction", 1 / C, q.mean(0), s.decay)
-    h = running(state, "histogram", 1 / C, hard(q).mean(0), s.decay)
+    tau = running(state, "confidence", 1 / C, q.max(1).mean(), x, s)
+    p = running(state, "prediction", 1 / C, q.mean(0), x, s)
+    h = running(state, "histogram", 1 / C, hard(q).mean(0), x, s)
     mask = q.max(1) >= (p / p.max() * tau)[q.argmax(1)]
     p_bar, h_bar = strong[mask].sum(0) / len(q), hard(strong[mask]).sum(0) / len(q)
     present = h_bar > 0
@@ -237,9 +238,9 @@ def freematch(x, s, state):
 
 def softmatch(x, s, state):
     p = x.fixed(x.unlabeled[0])
-    mean = running(state, "mean", 1 / C, p.max(1).mean(), s.decay)
-    variance = running(state, "variance", 1, p.max(1).var() * len(p) / (len(p) - 1), s.decay) / s.sigmas**2
-    confidence = norm(p * (1 / C) / running(state, "prediction", 1 / C, p.mean(0), s.decay)).max(1)
+    mean = running(state, "mean", 1 / C, p.max(1).mean(), x, s)
+    variance = running(state, "variance", 1, p.max(1).var() * len(p) / (len(p) - 1), x, s) / s.sigmas**2
+    confidence = norm(p * (1 / C) / running(state, "prediction", 1 / C, p.mean(0), x, s)).max(1)
     weights = np.where(confidence < mean, np.exp(-((confidence - mean) ** 2) / (2 * variance)), 1)
     return {"supervised": labeled_loss(x), "unlabeled": s.weight * pseudo_label_loss(x, weights)}, weights
 

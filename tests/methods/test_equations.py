@@ -25,13 +25,15 @@ CASES = [
     ("mean-teacher", {}),
     ("vat", {"iterations": 2}),
     ("mixmatch", {"views": 3}),
-    ("remixmatch", {"window": 3, "ramp_up": 0.5}),
+    ("mixmatch", {"ramp_steps": 4}),
+    ("remixmatch", {"window": 3, "ramp_up": 0.5, "ramp_steps": 2}),
     ("uda", {"weight": 0.7}),
     ("comatch", {"tau": 0.7, "edge_threshold": 0.5, "memory": 2, "window": 3, "weight": 0.7, "contrastive_weight": 2}),
     ("fixmatch", {"tau": 0.8, "weight": 0.7}),
     ("flexmatch", {"tau": 0.9, "weight": 0.7}),
     ("freematch", {"decay": 0.5, "weight": 0.7, "fairness_weight": 0.3}),
     ("softmatch", {"decay": 0.5, "weight": 0.7}),
+    *((name, {"decay": 0.3, "decay_warmup": True}) for name in ("freematch", "softmatch")),
     ("aatmatch", {"tau": 0.8, "epsilon": 0.02, "attack_steps": 2}),
 ]
 each_case = pytest.mark.parametrize(("name", "settings"), CASES, ids=[name for name, _ in CASES])

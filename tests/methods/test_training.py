@@ -115,3 +115,33 @@ def test_the_example_can_be_replayed(monkeypatch):
     monkeypatch.setattr(methods, "METHODS", dict(methods.METHODS))
     load_plugin(Path(__file__).parents[2] / "examples" / "own_method.py")
     check_replay("teacher-match", {"method.tau": 0.3})
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_teacher_can_normalise_as_the_student_does_and_keeps_its_statistics(frozen):
+    step = small_step("mean-teacher", settings={"model.freeze_statistics": frozen})
+    images, context = torch.rand(4, 3, 16, 16), step.context()
+    averaged = context.momentum_model(images)
+    found = context.momentum_model(images, batch_statistics=True)
+    torch.testing.assert_close(found, context.student(images, update_statistics=False))
+    assert torch.equal(found, averaged) == frozen and torch.equal(context.momentum_model(images), averaged)
+
+
+@pytest.mark.parametrize("name", ["pi", "temporal-ensembling"])
+@pytest.mark.parametrize("weak_pass", ["joint", "own"])
+def test_with_their_own_pass_the_pools_views_cannot_reach_the_labeled_loss(name, weak_pass):
+    step = small_step(name, settings={"train.weak_pass": weak_pass})
+    step.feed.prepare(0)
+    batch = step.feed.batch(step.number)
+    before = step.method(batch, step.context()).terms["supervised"].item()
+    batch.unlabeled[0].zero_()
+    assert (step.method(batch, step.context()).terms["supervised"].item() == before) == (weak_pass == "own")
+
+
+@pytest.mark.parametrize("name", ["fixmatch", "freematch", "softmatch", "uda", "aatmatch"])
+def test_the_momentum_model_can_give_the_pseudo_labels(name):
+    step = small_step(name, settings={"train.weak_pass": "momentum"})
+    step.momentum_model.heads()[0].bias.copy_(torch.tensor([-50, 50]))
+    step.student.heads()[0].bias.data.copy_(torch.tensor([50, -50]))
+    step.feed.prepare(0)
+    assert step.method(step.feed.batch(step.number), step.context()).pseudo_labels[0].tolist() == [1] * 8

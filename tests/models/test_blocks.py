@@ -98,7 +98,7 @@ def test_with_no_batch_statistics_the_weak_views_own_pass_changes_nothing(method
         unmasked = {f"for.{name}.method.tau": 0.0 for name in ("fixmatch", "uda")}
         more = {"model.freeze_statistics": frozen, "for.aatmatch.method.attack_every": every}
         step = step_of(vit, method, "fast", more | unmasked)
-        assert step.context().own_weak_pass == frozen
+        assert (step.context().weak_pass == "own") == frozen
         for _ in range(2):
             step.advance()
         assert step.meter.take()["unlabeled"] > 0

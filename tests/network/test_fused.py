@@ -16,6 +16,7 @@ from tests.network.oracle import MODES, assert_as_good_as, assert_within, images
 
 PLAIN = {
     "tiny": lambda: NETWORKS["tiny"](5, 3),
+    "swift": lambda: NETWORKS["swift"](5, 3),
     "wrn-16-2": lambda: WideResNet(5, depth=16),
     "wrn-10-1": lambda: WideResNet(5, depth=10, width=1),
 }

@@ -21,6 +21,8 @@ SETTINGS = {
     "sgd": OptimizerSettings(weight_decay=0.1, momentum=0),
     "adam": OptimizerSettings(name="adam", weight_decay=0.1, beta2=0.95, eps=1e-3),
     "adamw": OptimizerSettings(name="adamw", weight_decay=0.1),
+    "muon": OptimizerSettings(name="muon", weight_decay=0.1),
+    "muon without Nesterov": OptimizerSettings(name="muon", nesterov=False, head_lr_factor=3),
 }
 
 
@@ -45,7 +47,8 @@ class Trainee:
         self.student.register_buffer("mask", torch.zeros(4099, dtype=torch.bool, device=device))
         self.momentum_model = copy.deepcopy(self.student).requires_grad_(False)
         self.heads = nn.Linear(5, 2).to(device, dtype)
-        self.update = update(self.student, self.momentum_model, self.heads, settings, ranks or Ranks())
+        new = set(self.heads.parameters())
+        self.update = update(self.student, self.momentum_model, self.heads, settings, ranks or Ranks(), new)
         self.device = device
 
     def arguments(self, seed, unused=0.0):
@@ -82,7 +85,7 @@ def test_matches_torch_optim(device, rule, dtype):
         assert_within_float32(actual[name], expected[name].double())
 
 
-@pytest.mark.parametrize("rule", ["nesterov", "adam"])
+@pytest.mark.parametrize("rule", ["nesterov", "adam", "muon"])
 def test_a_trace_replays(rule):
     traced, eager = (Trainee(FusedUpdate, SETTINGS[rule], "cpu", torch.float32) for _ in range(2))
     replay = make_fx(lambda *arguments: traced.update(*arguments))(*traced.arguments(0))
@@ -114,7 +117,7 @@ class TwoRanks:
         values.copy_(torch.stack(self.sent).mean(0))
 
 
-@pytest.mark.parametrize("rule", ["nesterov", "adam"])
+@pytest.mark.parametrize("rule", ["nesterov", "adam", "muon"])
 def test_one_all_reduce_averages_gradients_and_buffers(device, rule):
     ranks = TwoRanks()
     first, second = (Trainee(FusedUpdate, SETTINGS[rule], device, torch.float64, ranks) for _ in range(2))

@@ -63,6 +63,8 @@ def with_batch_norm(folder):
         trainer = cases.trainer(BUSY, steps=50) if method == "aatmatch" else cases.trainer(method=method, steps=4)
         assert trainer.fit(folder / method).ranks == 2
         states |= {f"{method}.{name}": tensor for name, tensor in trainer.step.state().items()}
+    (trainer := cases.trainer(model="swift")).fit()
+    states |= {f"swift.{name}": tensor for name, tensor in trainer.step.state().items()}
     with pytest.raises(InputError, match="cannot be split over 2 ranks"):
         cases.trainer(batch_size=3).fit()
     with pytest.raises(InputError, match="holds a different run"):

@@ -90,12 +90,14 @@ def interrupt(monkeypatch):
         {"train.backend": "reference"},
         {"train.backend": "reference", "optimizer.name": "adam"},
         {"optimizer.name": "adamw"},
+        *({"model.name": "swift", "train.backend": backend} for backend in ("fast", "reference")),
     ],
     ids=lambda settings: "-".join(settings.values()),
 )
 def test_one_interruption_changes_no_bit(settings, device, interrupt, tmp_path):
     def trainer():
-        return cases.trainer(settings | {"train.deterministic": True}, device=str(device))
+        model = settings.get("model.name", "tiny")
+        return cases.trainer(settings | {"train.deterministic": True}, device=str(device), model=model)
 
     unbroken = trainer()
     unbroken.fit(tmp_path / "unbroken")

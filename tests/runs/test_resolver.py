@@ -141,3 +141,42 @@ def test_bfloat16_is_refused_on_a_card_without_it():
     assert resolved(Config(), machine=t4)[0].train.precision == "fp32"
     with pytest.raises(InputError, match=r"no bfloat16.*--precision fp32"):
         check_machine(resolved(Config(precision="bf16"), machine=t4)[0], t4)
+
+
+def test_swift_gets_one_recipe_however_it_is_asked_for():
+    ways = [
+        {"model": "swift"},
+        {"recipe": "swift"},
+        {"recipe": "own-images"},
+        {"settings": {"model.pretrained": False}},
+    ]
+    first, *others = (resolved(Config("photos", **way))[0].replace({"model.pretrained": True}) for way in ways)
+    assert others == [first] * 3 and (first.optimizer.name, first.train.weak_pass) == ("muon", "momentum")
+    named_set, _ = resolved(Config("svhn", model="swift"))
+    assert (named_set.optimizer, named_set.method, named_set.train) == (first.optimizer, first.method, first.train)
+    assert not named_set.augment.flip
+
+
+def test_a_named_recipe_keeps_its_batch_and_length_with_swift():
+    named, alone = (resolved(Config("photos", model="swift", recipe=name))[0] for name in ("cifar10-250", None))
+    assert (named.optimizer, named.method) == (alone.optimizer, alone.method)
+    assert (named.data.labels, named.train.steps, named.train.batch_size, named.train.mu) == (250, 2**20, 64, 7)
+
+
+def test_muons_rate_and_decay_come_and_go_with_it():
+    def optimizer(model, name=None, **flags):
+        settings = {"optimizer.name": name} if name else {}
+        return resolved(Config("photos", model=model, settings=settings, **flags))[0].optimizer
+
+    assert optimizer("swift", "sgd") == optimizer("small") != optimizer("swift") == optimizer("small", "muon")
+    assert optimizer("swift-4", "sgd", recipe="cifar10-quick") == optimizer("small")
+    assert optimizer(RESNET, "muon") == optimizer(RESNET).model_copy(update={"name": "muon"})
+    assert optimizer(RESNET, recipe="cifar10-quick") == optimizer(RESNET, recipe="cifar10-250")
+
+
+def test_a_named_set_is_the_papers_until_it_is_given_a_length():
+    def floor(*source, **flags):
+        return resolved(Config(*source, **flags))[0].method.threshold_floor
+
+    assert floor("cifar10") == floor(recipe="cifar10-250", steps=500) == floor("digits", steps=500) == 0
+    assert floor("cifar10", steps=500) == floor("svhn", minutes=5) == 0.7

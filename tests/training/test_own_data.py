@@ -52,11 +52,11 @@ def test_a_rare_class_keeps_a_high_threshold_and_its_recall():
 
 @pytest.mark.parametrize(
     ("side", "device", "model", "batch_size"),
-    [(16, cases.CPU, "tiny", 8), (32, cases.CPU, "small", 8), (32, cases.GPU, "wrn-28-2", 64)],
+    [(32, cases.CPU, "swift", 32), (16, cases.GPU, "swift", 128), (32, cases.GPU, "swift-2", 128)],
 )
 def test_the_defaults_follow_from_the_data_and_the_device(side, device, model, batch_size):
     config = Config("photos", precision="fp32", recipe="own-images")
-    few, many = (cases.resolved(config, (side, side), device, count=count)[0] for count in (24, 4000))
+    few, many = (cases.resolved(config, (side, side), device, count=count)[0] for count in (24, 8000))
     assert (few.model.name, few.train.batch_size) == (model, batch_size)
     assert few.train.steps < many.train.steps
 

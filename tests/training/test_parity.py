@@ -211,7 +211,7 @@ def test_ten_float32_steps(device):
     [
         (False, {}),
         *((True, {"least_share": share}) for share in (0, 0.07, 0.2)),
-        (True, {"weak_pass": "own"}),
+        *((True, {"weak_pass": weak_pass}) for weak_pass in ("own", "momentum")),
         *((True, {"weak_pass": weak_pass, "attack_every": 2}) for weak_pass in ("joint", "own")),
     ],
     ids=str,

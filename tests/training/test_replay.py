@@ -73,10 +73,11 @@ FAULTS = {
         {"model.name": "wrn-28-2", "method.tau": 0.4, "method.epsilon": 0.01, "method.attack_steps": 2},
         {"train.weak_pass": "own", "method.epsilon": 0.01},
         {"train.weak_pass": "own", "method.attack_every": 2},
+        {"model.name": "swift", "method.tau": 0.1, "train.precision": "bf16"},
         {"augment.storage": "disk"},
         {"augment.pipeline": "dali"},
     ],
-    ids=["default", "adam", "wrn", "own pass", "half attacked", "streamed", "dali"],
+    ids=["default", "adam", "wrn", "own pass", "half attacked", "swift", "streamed", "dali"],
 )
 def test_a_traced_aatmatch_step_replays_as_eager(settings):
     check_replay("aatmatch", settings)
