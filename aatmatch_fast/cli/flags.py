@@ -28,9 +28,7 @@ class RunFlags:
     recipe: Annotated[str | None, Option(help="A named set of settings, such as cifar10-250.")] = None
     config: Annotated[Path | None, Option(help="A TOML file of settings, such as a run's config.toml.")] = None
     method: Annotated[str | None, Option(help="aatmatch (the default), supervised, fixmatch, pi, ...")] = None
-    model: Annotated[str | None, Option(help="tiny, small, wrn-28-2, timm/NAME, hf-hub:OWNER/NAME, a folder, ...")] = (
-        None
-    )
+    model: Annotated[str | None, Option(help="swift, wrn-28-2, timm/NAME, hf-hub:OWNER/NAME, a folder, ...")] = None
     weights: Annotated[Path | None, Option(help="A file with the pretrained weights of the --model.")] = None
     labels: Annotated[int | None, Option(help="Keep this many labels in all, and hide the rest.")] = None
     split: Annotated[Path | None, Option(help="The labeled images: a run's split.json, or a .npy.")] = None

@@ -11,6 +11,8 @@ class MethodSettings(Section):
 
     at_most: ClassVar[Mapping[str, str]] = {}
     """Settings that would undo another if they were above it, each with that other's name."""
+    switches: ClassVar[Mapping[str, str]] = {}
+    """Settings that do nothing unless another is true, each with its name. Saying one beats a recipe's false."""
 
     name: str = "aatmatch"
     """The training method."""

@@ -19,6 +19,7 @@ from aatmatch_fast.methods.rows import student_views
 
 class AatMatchSettings(MethodSettings):
     at_most: ClassVar = {"threshold_floor": "tau"}
+    switches: ClassVar = dict.fromkeys(("epsilon", "radius", "attack_steps", "attack_every"), "attack")
 
     tau: float = Field(0.95, ge=0, le=1)
     """The confidence above which an image counts as learned, and the largest threshold, τ."""
@@ -35,7 +36,7 @@ class AatMatchSettings(MethodSettings):
     k: float = Field(5.0, gt=0)
     """The steepness of the convex map."""
     attack: bool = True
-    """Train on adversarial views too."""
+    """Train on adversarial views too. Where a recipe turns it off, any of its settings that you give turns it on."""
     epsilon: float = Field(3.1e-6, ge=0, le=1)
     """The largest step of the attack, ε, on pixels in [0, 1]."""
     radius: float = Field(8 / 255, ge=0, le=1)

@@ -74,7 +74,9 @@ class Config:
         name = str(layers.stack([*recipes, *self._layers]).get("method.name", methods.DEFAULT))
         kind = methods.find(name)
         stacked = [dict(kind.usual), *(part for recipe in recipes for part in _for_method(recipe, name))]
-        stacked += self._own(name)
+        own = self._own(name)
+        switches = [switch for key, switch in kind.Settings.switches.items() if f"method.{key}" in layers.stack(own)]
+        stacked += [{f"method.{switch}": True for switch in switches}, *own]
         settings = settings_of(layers.stack(stacked) | {"method.name": name})
         for lower, upper in kind.Settings.at_most.items():
             low, high = (getattr(settings.method, key) for key in (lower, upper))

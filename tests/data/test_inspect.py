@@ -33,7 +33,7 @@ def test_json_from_inside_the_data_twice(photos, cli):
             0,
             3,
         ]
-        assert (found["height"], found["channels"], found["window"], found["model"]) == (32, 3, None, "small")
+        assert (found["height"], found["channels"], found["window"], found["model"]) == (32, 3, None, "swift")
         assert "train/dog/4.png" in found["notes"][-1]
         assert found["sheet"] == "runs/photos-sheet.png"
     assert "that aatmatch wrote: runs/photos-sheet.png" in found["notes"][0]

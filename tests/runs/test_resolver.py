@@ -180,3 +180,12 @@ def test_a_named_set_is_the_papers_until_it_is_given_a_length():
 
     assert floor("cifar10") == floor(recipe="cifar10-250", steps=500) == floor("digits", steps=500) == 0
     assert floor("cifar10", steps=500) == floor("svhn", minutes=5) == 0.7
+
+
+@pytest.mark.parametrize("model", ["swift", RESNET])
+def test_a_setting_of_the_attack_is_never_idle_for_a_recipes_sake(model):
+    def attacks(settings):
+        return resolved(Config("photos", model=model, settings=settings))[0].method.attack
+
+    assert attacks({"method.epsilon": 0.01}) and attacks({"for.aatmatch.method.attack_every": 2})
+    assert not attacks({}) and not attacks({"method.epsilon": 0.01, "method.attack": False})

@@ -64,8 +64,8 @@ def embedded(monkeypatch):
             for given in ({"method": "aatmatch"}, {"steps": 5}, {"minutes": 5}, {"lr": 1e-4})
         ),
         ({"steps": 0}, (32, 32), cases.GPU, (DEFAULT_NETWORK, 224, (32, 32), False)),
-        ({}, (23, 23), cases.CPU, ("tiny", None, (23, 23), True)),
-        ({"recipe": "own-images"}, (600, 800), cases.CPU, ("small", None, (24, 32), True)),
+        ({}, (23, 23), cases.CPU, ("swift", None, (23, 23), True)),
+        ({"recipe": "own-images"}, (600, 800), cases.CPU, ("swift", None, (24, 32), True)),
         ({"model": "small"}, (600, 800), cases.CPU, ("small", None, (24, 32), True)),
     ],
 )

@@ -59,6 +59,9 @@ class Twins:
         head = self.plain.heads()[0]
         head.weight *= 8
         head.bias -= self.plain(self.batch().images).mean(0)
+        if self.options.get("weak_pass") == "momentum":  # Its predictions come from the running statistics.
+            for _ in range(60):
+                self.plain(self.batch().images)
         for model in (self.step.student, self.step.momentum_model):
             model.load_state_dict(self.plain.state_dict())
         curriculum = self.step.method.curriculum
@@ -211,7 +214,8 @@ def test_ten_float32_steps(device):
     [
         (False, {}),
         *((True, {"least_share": share}) for share in (0, 0.07, 0.2)),
-        *((True, {"weak_pass": weak_pass}) for weak_pass in ("own", "momentum")),
+        (True, {"weak_pass": "own"}),
+        (True, {"weak_pass": "momentum", "least_share": 0.2}),
         *((True, {"weak_pass": weak_pass, "attack_every": 2}) for weak_pass in ("joint", "own")),
     ],
     ids=str,
