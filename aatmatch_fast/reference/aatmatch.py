@@ -83,9 +83,9 @@ class AatMatchReference:
         predicted = weak_logits.detach().softmax(1)
         if self.least_share:  # Not in the paper: each class is due a share, and the rest is split as it has been.
             self.recent.append(predicted.mean(0))
-            shares = torch.stack(list(self.recent)).mean(0)
+            totals = torch.stack(list(self.recent)).sum(0)
             due = min(self.least_share, 1 / self.classes)
-            predicted = predicted * (due + (1 - due * self.classes) * shares) / shares
+            predicted = predicted * (due + (1 - due * self.classes) * totals / totals.sum()) / totals.clamp(min=1e-12)
             predicted = predicted / predicted.sum(1, keepdim=True)
         confidence, pseudo_labels = predicted.max(1)
 
