@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+import shlex
 import sys
 
 
@@ -19,3 +20,8 @@ def print_any_text() -> None:
 def visible(text: str) -> str:
     """The text with its control characters spelled out, so that a file's name cannot steer a terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def command(*words: object) -> str:
+    """One of ours, as a shell must be given it."""
+    return shlex.join(["aatmatch", *map(str, words)])

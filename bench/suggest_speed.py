@@ -1,6 +1,6 @@
 """The time and memory of `aatmatch suggest` on cached features, as the whole command in a process of its own.
 
-    python bench/suggest_speed.py 2000
+    python -m bench.suggest_speed 2000
 
 The images are synthetic and 32 × 32, in ten classes with two labels each. A temporary cache is filled with random
 projections of their pixels in the default network's name, so that nobody waits for the embedding.
@@ -17,30 +17,25 @@ from unittest.mock import patch
 
 import numpy as np
 from huggingface_hub.constants import HF_HOME
-from PIL import Image
 
 from aatmatch_fast import suggest
 from aatmatch_fast.features.embedding import Embedder
+from bench.pictures import pictures
 
 CLASSES, LABELS, COUNT = 10, 20, 20
 
 
 def write_images(folder, count):
-    generator = np.random.default_rng(0)
-    centres = generator.integers(0, 128, (CLASSES, 8, 8, 3), np.uint8)
-    for number in range(count):
+    for number, picture in enumerate(pictures(count, 32, CLASSES)):
         path = folder / (f"labeled/{number % CLASSES}" if number < LABELS else "unlabeled") / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        coarse = centres[number % CLASSES] + generator.integers(0, 128, (8, 8, 3), np.uint8)
-        Image.fromarray(coarse).resize((32, 32)).save(path)
+        picture.save(path)
 
 
 def fill_cache(folder):
-    compute, projection = Embedder._compute, np.random.default_rng(0).standard_normal((192, 4096), np.float32)
+    projection = np.random.default_rng(0).standard_normal((192, 4096), np.float32)
 
-    def project(self, pixels, probe=None):
-        if probe is not None:  # The image that identifies the network.
-            return compute(self, pixels, probe)
+    def project(self, pixels):
         return list(pixels[:, ::4, ::4].reshape(-1, 192) @ projection[:, : sum(self.probe.readout.widths)])
 
     with patch.object(Embedder, "_compute", project), patch("aatmatch_fast.runs.suggestion.choose", return_value=[0]):

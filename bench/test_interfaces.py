@@ -21,22 +21,14 @@ from aatmatch_fast import (
     train,
 )
 from bench import suggest_speed
+from bench.pictures import pictures
 
 CLASSES, SMALL, PHOTO = 4, 32, 224
 SLOW = {"rounds": 3}
 
 
-def pictures(count, side):
-    """Smooth noise, which compresses about as photos do, around a pattern for each class."""
-    generator = np.random.default_rng(0)
-    centres = generator.integers(0, 128, (CLASSES, 8, 8, 3), np.uint8)
-    for number in range(count):
-        coarse = centres[number % CLASSES] + generator.integers(0, 128, (8, 8, 3), np.uint8)
-        yield Image.fromarray(coarse).resize((side, side))
-
-
 def write_photos(root, count, side):
-    for number, picture in enumerate(pictures(count, side)):
+    for number, picture in enumerate(pictures(count, side, CLASSES)):
         (root / str(number % CLASSES)).mkdir(parents=True, exist_ok=True)
         picture.save(root / str(number % CLASSES) / f"{number}.jpg")
     return sorted(root.glob("*/*.jpg"))
@@ -135,7 +127,7 @@ def test_suggest(count, runs, record, empty_cache, tmp_path):
 @pytest.mark.parametrize("count", [100, 10_000])
 def test_estimator(count, race, device):
     """`fit` for 30 steps and `predict`, against a `Trainer` and its model on one batch after another."""
-    images = np.stack(list(pictures(count, 16)))
+    images = np.stack(list(pictures(count, 16, CLASSES)))
     labels = np.where(np.arange(count) < 20, np.arange(count) % CLASSES, -1)
     options = {"steps": 30, "device": str(device), "settings": {"train.deterministic": True}}
 

@@ -16,7 +16,7 @@ Augmentations = Augmentation | Mapping[View, Augmentation]
 """One for every view, or one for each kind."""
 
 
-def by_view(given: Augmentations | None) -> dict[View, Augmentation]:
+def for_each_view(given: Augmentations | None) -> dict[View, Augmentation]:
     kinds = get_args(View)
     functions = {} if given is None else dict(given) if isinstance(given, Mapping) else dict.fromkeys(kinds, given)
     for kind, function in functions.items():

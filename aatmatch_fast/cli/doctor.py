@@ -2,6 +2,7 @@
 
 from typer import Exit
 
+from aatmatch_fast import terminal
 from aatmatch_fast.cli import hints
 from aatmatch_fast.cli.flags import Device
 
@@ -23,4 +24,4 @@ def doctor(device: Device = "auto") -> None:
     if not passed:
         hints.next_step("report this output. Until then, train with --backend reference or --device cpu.")
         raise Exit(1)
-    hints.next_step(f"try a run: {hints.command('train', 'digits')}")
+    hints.next_step(f"try a run: {terminal.command('train', 'digits')}")

@@ -7,7 +7,7 @@ from typer import Argument
 
 from aatmatch_fast.cli import hints
 from aatmatch_fast.cli.flags import Device
-from aatmatch_fast.terminal import visible
+from aatmatch_fast.terminal import command, visible
 
 
 def evaluate(
@@ -27,4 +27,4 @@ def evaluate(
             print(f"{recall:6.1f}% recall {f'({interval})':>18}  {visible(name)}")
     if scores.warning:
         print(visible(f"Warning: {scores.warning}"))
-    hints.next_step(f"classify new images: {hints.command('predict', run, 'IMAGES', '--sort-into', 'sorted')}")
+    hints.next_step(f"classify new images: {command('predict', run, 'IMAGES', '--sort-into', 'sorted')}")

@@ -1,14 +1,9 @@
 """The last line of a command, which says what to do next."""
 
-import shlex
 import sys
 from collections.abc import Mapping
 
 from aatmatch_fast.terminal import visible
-
-
-def command(*words: object) -> str:
-    return shlex.join(["aatmatch", *map(str, words)])
 
 
 def as_flags(values: Mapping[str, object]) -> list[object]:

@@ -10,7 +10,7 @@ from typer import Option
 from aatmatch_fast.cli import hints
 from aatmatch_fast.cli.flags import RunFlags, with_run_flags
 from aatmatch_fast.errors import InputError
-from aatmatch_fast.terminal import visible
+from aatmatch_fast.terminal import command, visible
 
 
 @with_run_flags
@@ -40,4 +40,4 @@ def inspect(
         if sheet is not None:
             print(visible(f"Look over the contact sheet: {sheet}"))
     given = hints.as_flags({name: value for name, value in vars(flags).items() if name != "data"})
-    hints.next_step(f"if this is right, train: {hints.command('train', *[flags.data] * bool(flags.data), *given)}")
+    hints.next_step(f"if this is right, train: {command('train', *[flags.data] * bool(flags.data), *given)}")

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from aatmatch_fast.cli import hints
 from aatmatch_fast.config.options import parse_assignments
-from aatmatch_fast.terminal import visible
+from aatmatch_fast.terminal import command, visible
 
 
 def suggest(
@@ -57,5 +57,5 @@ def suggest(
         say(f"The copies in {copy_to} are numbered as the rows.")
     # With the same flags, the next command finds these features in the cache.
     flags = hints.as_flags({"model": model, "weights": weights, "image_size": image_size, "device": device, "set": set})
-    train, more = hints.command("train", out, *flags), hints.command("suggest", out, *flags, "--out", out)
+    train, more = command("train", out, *flags), command("suggest", out, *flags, "--out", out)
     hints.next_step(f"with the labels filled in, {train}, or for more picks: {more}")

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from aatmatch_fast import terminal
 from aatmatch_fast.cli import hints
 from aatmatch_fast.cli.flags import RunFlags, with_run_flags
 from aatmatch_fast.errors import InputError, Interrupted
@@ -40,7 +41,7 @@ def train(
     except Interrupted as stop:
         moved = [flags.data] if baseline and resume and flags.data else []  # A finished run keeps the old place.
         plugins = hints.as_flags({"plugin": flags.plugin})
-        command = hints.command("train", *moved, "--resume", folder, *plugins, *["--baseline"] * baseline)
+        command = terminal.command("train", *moved, "--resume", folder, *plugins, *["--baseline"] * baseline)
         raise Interrupted(f"{stop} To go on: {command}", stop.signal) from None
 
     if os.environ.get("RANK", "0") != "0":
@@ -50,5 +51,5 @@ def train(
         verdict = commands.against_baseline(folder, trainer.setup.source_name, device=str(trainer.setup.device))
         print(f"With the labels alone: {alone.errors_text()}\nIn this run the unlabeled images {verdict}.")
     print(f"The run is in {folder}")
-    predict = hints.command("predict", folder, "IMAGES", "--sort-into", "sorted")
+    predict = terminal.command("predict", folder, "IMAGES", "--sort-into", "sorted")
     hints.next_step(f"open {folder / 'report.html'}, or classify images: {predict}")

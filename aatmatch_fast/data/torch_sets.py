@@ -13,6 +13,7 @@ from aatmatch_fast.data.image_set import UNLABELED, Dataset, ImageFormat, spread
 from aatmatch_fast.data.limits import MAX_ROWS
 from aatmatch_fast.data.listing import class_name
 from aatmatch_fast.data.loading import Source, choose_format
+from aatmatch_fast.data.picture import to_bytes
 from aatmatch_fast.data.progress import with_progress
 from aatmatch_fast.errors import InputError
 
@@ -53,11 +54,7 @@ def from_torch(
         splits["test"] = _parts(_checked(test, "test"), "test")
     if classes is not None and order and len(classes) != len(order):
         raise InputError(f"There are {len(classes)} names in classes, and train has {len(order)} classes.")
-    renamed = {} if classes is None else dict(zip(order, classes, strict=False))
-    for parts in splits.values():  # A folder that lacks a class numbers the others differently, so names count.
-        for place, part in enumerate(parts):
-            own = [renamed.get(name, name) for name in part.classes or () if order]
-            parts[place] = part._replace(classes=own or (order or None if classes is None else classes))
+    splits = {split: [_renamed(part, order, classes) for part in parts] for split, parts in splits.items()}
     if unlabeled is not None:
         splits["train"].append(_Part(_checked(unlabeled, "unlabeled"), "unlabeled", None, labeled=False))
 
@@ -86,6 +83,17 @@ def _parts(items: Any, name: str) -> list[_Part]:
             raise InputError(f"{name} is a Subset of data sets with different classes. Take a Subset of each instead.")
         return [_Part(items, name, inner[0].classes)]
     return [_Part(items, name, _class_names(items))]
+
+
+def _renamed(part: _Part, order: list[str], classes: Sequence[str] | None) -> _Part:
+    """With the names that its labels stand for. `classes` replace train's own, which are `order`.
+
+    A folder that lacks a class numbers the others differently, so where train has names, a part's own ones count.
+    """
+    if order and part.classes:
+        new = dict(zip(order, classes or order, strict=True))
+        return part._replace(classes=[new.get(name, name) for name in part.classes])
+    return part._replace(classes=order or None if classes is None else classes)
 
 
 def _is_subset(items: Any) -> bool:
@@ -153,7 +161,7 @@ def _bytes(image: Any) -> NDArray[np.uint8]:
             f"its {one.dtype} pixels run from {one.min():g} to {one.max():g}, and must be uint8 or floats in [0, 1]. "
             "Take Normalize out of the transform, since the model does that itself. Deep images go to from_arrays."
         )
-    return np.rint(255 * one.astype(np.float32).clip(0, 1)).astype(np.uint8)
+    return to_bytes(one, (0, 1))
 
 
 def _label(label: Any, classes: Sequence[str] | None) -> Any:

@@ -121,17 +121,19 @@ class Embedder:
         height, width, channels = self.shape
         return integers.integer_twin(self.probe, (max(channels, len(self.classifier.mean)), height, width))
 
-    @torch.no_grad()
-    def _compute(self, pixels: NDArray[np.uint8], probe: Probe | None = None) -> list[NDArray[np.float32]]:
+    def _compute(self, pixels: NDArray[np.uint8]) -> list[NDArray[np.float32]]:
         if not len(pixels):
             return []
         # Kernels are chosen by shape, and round differently. So every batch is full, whatever was in the cache.
-        blanks = -len(pixels) % self.rows if probe is None else 0  # The fixed image always comes alone.
-        padded = np.concatenate([pixels, np.zeros((blanks, *self.shape), np.uint8)])
-        images = (as_batch(padded, self.device) - self.classifier.mean) / self.classifier.deviation
+        blanks = np.zeros((-len(pixels) % self.rows, *self.shape), np.uint8)
+        return self._features(self._fastest, np.concatenate([pixels, blanks]))[: len(pixels)]
+
+    @torch.no_grad()
+    def _features(self, probe: Probe, pixels: NDArray[np.uint8]) -> list[NDArray[np.float32]]:
+        images = self.classifier.normalised(as_batch(pixels, self.device))
         with fast_precision(self.device):
-            features = [(probe or self._fastest).features(batch) for batch in images.split(self.rows)]
-        return list(torch.cat(features)[: len(pixels)].cpu().numpy())
+            features = [probe.features(batch) for batch in images.split(self.rows)]
+        return list(torch.cat(features).cpu().numpy())
 
     def _identify(self, cache: Cache) -> bytes:
         """A hash of all that decides the features, but for the pixels."""
@@ -147,7 +149,7 @@ class Embedder:
 
         # The same weights can be run by other code, which shows in a fixed image's features, if not on integers.
         noise = np.frombuffer(hashlib.shake_128().digest(int(np.prod(self.shape))), np.uint8)
-        [witness] = self._compute(noise.reshape(1, *self.shape), self.probe)
+        [witness] = self._features(self.probe, noise.reshape(1, *self.shape))
         earlier = cache.get([key]).get(key)
         rounding = 1e-4 if fast_dtype(self.device) == torch.float32 else 2e-2
         if earlier is None or not np.linalg.norm(witness - earlier) <= rounding * np.linalg.norm(witness):

@@ -1,6 +1,7 @@
 """Linear layers on 8-bit integers, for an x86 CPU without bfloat16."""
 
 import copy
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ VERSION = 1
 _LARGEST_WEIGHT = 63
 """AVX2 adds two products in 16 bits, which saturate if the weights take all 8."""
 _GRAINS = (2, 5, 13, 37, 224)
+_TWINS: WeakKeyDictionary[Probe, tuple[object, Probe]] = WeakKeyDictionary()
+"""Each probe's last twin, with what it was made from. Making one takes as long as embedding ten images."""
 
 
 def available(device: torch.device) -> bool:
@@ -26,10 +29,13 @@ def integer_twin(probe: Probe, shape: tuple[int, int, int]) -> Probe:
 
     They are scaled on made-up pictures, so that an image's features depend on no other image.
     """
-    layers = {id(layer): _IntegerLinear(layer) for layer in probe.body.modules() if type(layer) is nn.Linear}
-    twin = copy.deepcopy(probe, layers | {id(weight): weight for weight in probe.parameters()})
-    twin.features(_mosaics(*shape))
-    return twin
+    source = shape, [tensor.sum().item() for tensor in (*probe.body.parameters(), *probe.body.buffers())]
+    if probe not in _TWINS or _TWINS[probe][0] != source:
+        layers = {id(layer): _IntegerLinear(layer) for layer in probe.body.modules() if type(layer) is nn.Linear}
+        twin = copy.deepcopy(probe, layers | {id(weight): weight for weight in probe.parameters()})
+        twin.features(_mosaics(*shape))
+        _TWINS[probe] = source, twin
+    return _TWINS[probe][1]
 
 
 class _IntegerLinear(nn.Module):

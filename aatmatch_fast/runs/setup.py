@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from aatmatch_fast import data, identity, methods, models
-from aatmatch_fast.augment.own import Augmentations, by_view
+from aatmatch_fast.augment.own import Augmentations, for_each_view
 from aatmatch_fast.config.layers import IN_MEMORY
 from aatmatch_fast.config.settings import Settings
 from aatmatch_fast.data.limits import MAX_LIST_BYTES, check_file
@@ -38,7 +38,7 @@ class Setup:
         split: Path | None = None,
         augment: Augmentations | None = None,
     ) -> None:
-        self.augment = by_view(augment)
+        self.augment = for_each_view(augment)
         self.config, self.reader, self.own, self.split = config, reader or Reader(), own, split
         self.device = find_device(config.train.device)
         if self.device.type == "cuda":

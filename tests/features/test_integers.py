@@ -1,5 +1,7 @@
+import gc
 import io
 import tarfile
+import weakref
 
 import numpy as np
 import pytest
@@ -45,6 +47,18 @@ def test_a_layer_is_as_close_as_its_bits_allow(seed):
     found, exact = integers.integer_twin(probe_of(layer), (3, 8, 8)).features(images), layer(images.flatten(1))
     errors = (found - exact).norm(dim=1) / (layer.weight.norm() * images.std((1, 2, 3)))
     assert errors.min() > 1e-4 and errors.max() < 0.03
+
+
+def test_a_twin_is_kept_until_the_weights_change_or_the_probe_goes():
+    probe = probe_of(layer := nn.Linear(64, 4))
+    first = integers.integer_twin(probe, (1, 8, 8))
+    assert integers.integer_twin(probe, (1, 8, 8)) is first
+    layer.weight.data[0, 0] += 1
+    second = weakref.ref(integers.integer_twin(probe, (1, 8, 8)))
+    assert second() not in (first, None)
+    del probe
+    gc.collect()
+    assert second() is None
 
 
 @torch.no_grad()

@@ -94,7 +94,7 @@ def test_two_rounds_in_a_spreadsheet_and_a_run_embed_each_image_once(suggest, ne
     assert {name: label for name, label in labels_by_name(dataset).items() if label} == typed
     assert dataset.suggested.tolist() == list(range(10))
     train(Config("../labels.csv", **network), "../run", quiet=True)
-    assert sum(computed) == 2  # The image that identifies the network, for each of the two commands.
+    assert computed and sum(computed) == 0
 
 
 def test_the_printed_commands_close_the_loop_round_after_round(suggest, network, cli):
