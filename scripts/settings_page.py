@@ -30,7 +30,7 @@ def page() -> str:
     parts, shared = [INTRODUCTION], rows(RampedSettings)
     for name, field in Settings.model_fields.items():
         parts.append("\n".join([f"## `[{name}]`\n", *rows(field.annotation).values()]))
-    parts.append("\n".join(["## Methods with a ramp\n", shared["ramp_up"], shared["ramp"]]))
+    parts.append("\n".join(["## Methods with a ramp\n", *(row for name, row in shared.items() if name != "name")]))
     for name, kind in methods.METHODS.items():
         if own := [row for row in rows(kind.Settings).values() if row not in shared.values()]:
             ramp = ", with a ramp" * issubclass(kind.Settings, RampedSettings)

@@ -12,7 +12,7 @@ class MethodSettings(Section):
     at_most: ClassVar[Mapping[str, str]] = {}
     """Settings that would undo another if they were above it, each with that other's name."""
     switches: ClassVar[Mapping[str, str]] = {}
-    """Settings that do nothing unless another is true, each with its name. Saying one beats a recipe's false."""
+    """Settings that do nothing unless another is true, each with its name. Saying one beats an earlier false."""
 
     name: str = "aatmatch"
     """The training method."""

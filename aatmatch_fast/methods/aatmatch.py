@@ -36,7 +36,7 @@ class AatMatchSettings(MethodSettings):
     k: float = Field(5.0, gt=0)
     """The steepness of the convex map."""
     attack: bool = True
-    """Train on adversarial views too. Where a recipe turns it off, any of its settings that you give turns it on."""
+    """Train on adversarial views too. Giving any of its settings turns it on again after a recipe or a file."""
     epsilon: float = Field(3.1e-6, ge=0, le=1)
     """The largest step of the attack, ε, on pixels in [0, 1]."""
     radius: float = Field(8 / 255, ge=0, le=1)

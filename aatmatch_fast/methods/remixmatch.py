@@ -38,10 +38,11 @@ class ReMixMatch(Method):
     Settings = ReMixMatchSettings
     settings: ReMixMatchSettings
     usual = EQUAL_BATCHES
+    labeled_views = ("strong",)
 
     def __init__(self, settings: ReMixMatchSettings, task: Task) -> None:
         super().__init__(settings, task)
-        self.labeled_views = (settings.labeled_view,)
+        self.labeled_views = tuple(settings.labeled_view if view == "strong" else view for view in self.labeled_views)
         self.unlabeled_views = tuple("strong" if view else "weak" for view in range(1 + settings.views))
         self.align = Alignment(normalised(torch.tensor(task.label_counts, dtype=torch.float64)), settings.window)
         self.rotation_head = nn.Linear(self.feature_width(), 4)

@@ -174,7 +174,7 @@ def _load(
         raise
     except Exception as error:
         local = file is not None or record["source"] == "local-dir" or record["state_dict"]
-        advice = "" if local else " With no network, give --weights FILE, or train from scratch with --model small."
+        advice = "" if local else " With no network, give --weights FILE, or train from scratch with --model swift."
         what, reason = f"{file} into {name}" if file else name, " ".join(str(error)[:300].split())
         raise InputError(f"Cannot load the weights of {what}: {reason}{advice}") from None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ class Config:
         self._layers = [written, given]
         self.notes = [note for layer in self._layers for note in _check_tables(layer)]
         self.preview = self.over(self.beneath())
-        """What was said, over the recipe that applies unless the network is pretrained."""
+        """What was said, over the recipe that applies unless the network brings its own."""
 
     def __getattr__(self, name: str) -> Any:
         """A section of `preview`."""
@@ -57,7 +58,7 @@ class Config:
     def said(self) -> Layer:
         """The settings that were given or written for this method, as they are stored."""
         values = self.preview.flat()
-        return {key: values[key] for key in layers.stack(self._own(self.preview.method.name))}
+        return {key: values[key] for key in layers.stack(chain(*self._own(self.preview.method.name)))}
 
     def beneath(self, unnamed_data: str = "digits") -> list[Layer]:
         """The layers of the recipe that was named, or else of the one for this data."""
@@ -66,17 +67,20 @@ class Config:
         said = layers.stack(self._layers)
         source = said.get("data.source", unnamed_data)
         recipes = layers.read_recipe(source if source in layers.NAMED_SETS else "own-images")
-        short = layers.read_recipe("short-run") if said.keys() & {"train.steps", "train.minutes"} else []
-        return layers.with_layers(recipes, short)
+        steps, usual = said.get("train.steps"), layers.stack(recipes).get("train.steps", 0)
+        short = steps < usual if isinstance(steps, int) else said.get("train.minutes") is not None
+        return layers.with_layers(recipes, layers.read_recipe("short-run")) if short else recipes
 
     def over(self, recipes: Sequence[Layer]) -> Settings:
         """What was said, over these layers, over the method's usual values."""
         name = str(layers.stack([*recipes, *self._layers]).get("method.name", methods.DEFAULT))
         kind = methods.find(name)
         stacked = [dict(kind.usual), *(part for recipe in recipes for part in _for_method(recipe, name))]
-        own = self._own(name)
-        switches = [switch for key, switch in kind.Settings.switches.items() if f"method.{key}" in layers.stack(own)]
-        stacked += [{f"method.{switch}": True for switch in switches}, *own]
+        for parts in self._own(name):
+            needed = (
+                switch for key, switch in kind.Settings.switches.items() if f"method.{key}" in layers.stack(parts)
+            )
+            stacked += [{f"method.{switch}": True for switch in needed}, *parts]
         settings = settings_of(layers.stack(stacked) | {"method.name": name})
         for lower, upper in kind.Settings.at_most.items():
             low, high = (getattr(settings.method, key) for key in (lower, upper))
@@ -89,20 +93,27 @@ class Config:
                     raise InputError(f"method.{upper} = {high} is below method.{lower} = {low}, which would undo it.")
         return settings
 
-    def _own(self, method: str) -> list[Layer]:
+    def _own(self, method: str) -> list[list[Layer]]:
+        """The layers of what was written, and those of what was given."""
         written, given = self._layers
+        dropped = self._outdated(method)
         if "method.name" in given:  # One file can serve several methods, each of which takes the keys that it has.
-            others = set().union(*map(methods.setting_keys, methods.METHODS)) - methods.setting_keys(method)
-            dropped = others | self._stages(method)
-            written = {key: value for key, value in written.items() if key not in dropped}
-        return [*_for_method(written, method), *_for_method(given, method)]
+            dropped |= set().union(*map(methods.setting_keys, methods.METHODS)) - methods.setting_keys(method)
+        written = {key: value for key, value in written.items() if key not in dropped}
+        return [list(_for_method(layer, method)) for layer in (written, given)]
 
-    def _stages(self, method: str) -> set[str]:
-        """What a run's own file says of its stages, and a method that is named now decides anew."""
-        stored = self._decided
-        if not stored or not settings_of(stored).model.fits_head:
+    def _outdated(self, method: str) -> set[str]:
+        """What a run's own file had decided, and a method or an optimiser that is named now decides anew."""
+        stored, given = self._decided, self._layers[1]
+        if not stored:
             return set()
-        stale = {"model.head": stored["method.name"] != method, "train.steps": stored["train.steps"] == 0}
+        other_method, staged = stored["method.name"] != method, settings_of(stored).model.fits_head
+        with_muon = {layer.get("optimizer.name", stored["optimizer.name"]) == "muon" for layer in (stored, given)}
+        stale = {
+            "model.head": staged and other_method,
+            "train.steps": staged and "method.name" in given and stored["train.steps"] == 0,
+            "train.weak_pass": other_method and stored["train.weak_pass"] == "momentum",
+        } | {key: len(with_muon) > 1 for key in stored if key.startswith("optimizer.")}
         return {key for key, is_stale in stale.items() if is_stale}
 
 

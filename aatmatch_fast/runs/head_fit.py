@@ -106,7 +106,7 @@ def _pace(total: int, deadline: float | None) -> Callable[[int], None]:
                 raise InputError(
                     f"Embedding the {total:,} images needs about {left / 60:.1f} minutes more, which is past the time "
                     "given. Leave out --minutes or raise it, and the work so far is kept. Or choose a smaller "
-                    "--image-size, or train from scratch with --model small."
+                    "--image-size, or train from scratch with --model swift."
                 )
 
     return watch

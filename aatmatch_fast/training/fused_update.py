@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from aatmatch_fast import torch_private
 from aatmatch_fast.config.optimizer import OptimizerSettings
 from aatmatch_fast.ops.fused_update import fused_update
-from aatmatch_fast.ops.muon import muon_direction
 from aatmatch_fast.ranks import Ranks
 from aatmatch_fast.training.flat_buffer import FlatBuffer
+from aatmatch_fast.training.muon import muon_direction
 from aatmatch_fast.training.update import averaged_pairs, decays, initial_state, optimiser_of, trainable
 
 

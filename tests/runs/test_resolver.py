@@ -178,7 +178,13 @@ def test_a_named_set_is_the_papers_until_it_is_given_a_length():
     def floor(*source, **flags):
         return resolved(Config(*source, **flags))[0].method.threshold_floor
 
-    assert floor("cifar10") == floor(recipe="cifar10-250", steps=500) == floor("digits", steps=500) == 0
+    assert (
+        floor("cifar10")
+        == floor("cifar10", steps=2**20)
+        == floor(recipe="cifar10-250", steps=500)
+        == floor("digits", steps=500)
+        == 0
+    )
     assert floor("cifar10", steps=500) == floor("svhn", minutes=5) == 0.7
 
 
@@ -189,3 +195,10 @@ def test_a_setting_of_the_attack_is_never_idle_for_a_recipes_sake(model):
 
     assert attacks({"method.epsilon": 0.01}) and attacks({"for.aatmatch.method.attack_every": 2})
     assert not attacks({}) and not attacks({"method.epsilon": 0.01, "method.attack": False})
+
+
+def test_a_swift_runs_own_file_serves_another_method_optimiser_or_attack(tmp_path):
+    (file := tmp_path / "config.toml").write_text(resolved(Config(tmp_path, model="swift"))[0].to_toml())
+    for change in ({}, {"method.name": "fixmatch"}, {"optimizer.name": "sgd"}, {"method.epsilon": 0.01}):
+        stored, fresh = Config(file=file, settings=change), Config(tmp_path, model="swift", settings=change)
+        assert resolved(stored)[0] == resolved(fresh)[0], change

@@ -43,12 +43,12 @@ def config(tmp_path):
 
 @pytest.fixture
 def embedded(monkeypatch):
-    """The sizes of the batches that have gone through a network, without the one image that identifies it."""
+    """The sizes of the batches that have gone through a network."""
     counts, compute = [], Embedder._compute
     monkeypatch.setattr(
         Embedder, "_compute", lambda self, *given: counts.append(len(given[0])) or compute(self, *given)
     )
-    yield lambda: sum(count for count in counts if count > 1)
+    yield lambda: sum(counts)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_with_no_network_the_error_names_both_ways_out(cli, tmp_path, monkeypatc
     monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", offline)
     np.savez(tmp_path / "data.npz", **dict(zip(("images", "labels"), cases.stripes(side=24), strict=True)))
     status, printed = cli("train", tmp_path / "data.npz", "--out", tmp_path / "run")
-    assert status == 2 and "--weights" in printed and "--model small" in printed and not (tmp_path / "run").exists()
+    assert status == 2 and "--weights" in printed and "--model swift" in printed and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("steps", [None, 2])

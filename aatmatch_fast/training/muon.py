@@ -9,7 +9,7 @@ from aatmatch_fast.reference.muon import ITERATIONS, LEAST_NORM, QUINTIC, SIZE
 
 
 def muon_direction(gradient: Tensor) -> Tensor:
-    """As `reference.muon_direction`, with two products of the whole matrix in place of two for each iteration.
+    """As `reference.muon.muon_direction`, with two products of the whole matrix in all.
 
     An iteration multiplies X by a polynomial P of its Gram matrix G, and so turns G into PGP. Only the product of
     the polynomials has to meet X. Rounding errors in G grow twelvefold in each iteration, which three can afford.

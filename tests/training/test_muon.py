@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from aatmatch_fast.config.optimizer import OptimizerSettings
-from aatmatch_fast.ops import muon as fast
 from aatmatch_fast.ranks import Ranks
 from aatmatch_fast.reference import muon as plain
+from aatmatch_fast.training import muon as fast
 from aatmatch_fast.training.fused_update import FusedUpdate
 from aatmatch_fast.training.update import PlainUpdate
 from tests.training import cases
