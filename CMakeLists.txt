@@ -30,21 +30,28 @@ endif()
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
 list(FILTER cpu_sources EXCLUDE REGEX "/csrc/module/[^/]*$")
 add_library(aatmatch MODULE ${cpu_sources})
-target_include_directories(aatmatch PRIVATE csrc)
-target_include_directories(aatmatch SYSTEM PRIVATE ${TORCH_DIR}/include)
+add_library(options INTERFACE)
+target_include_directories(options INTERFACE csrc)
+target_include_directories(options SYSTEM INTERFACE ${TORCH_DIR}/include)
 math(EXPR stable_abi "(2 << 56) | (${STABLE_ABI_MINOR} << 48)" OUTPUT_FORMAT HEXADECIMAL)
-target_compile_definitions(aatmatch PRIVATE TORCH_TARGET_VERSION=${stable_abi})
+target_compile_definitions(options INTERFACE TORCH_TARGET_VERSION=${stable_abi})
 target_link_directories(aatmatch PRIVATE ${TORCH_DIR}/lib)
-target_link_libraries(aatmatch PRIVATE -Wl,--no-as-needed torch torch_cpu -Wl,--as-needed ${CMAKE_DL_LIBS})
+target_link_libraries(aatmatch PRIVATE options -Wl,--no-as-needed torch torch_cpu -Wl,--as-needed ${CMAKE_DL_LIBS})
 # No compiler contracts a * b + c by itself, so every instruction set and the GPU round alike.
-target_compile_options(aatmatch PRIVATE -O3 -UNDEBUG
+target_compile_options(options INTERFACE -O3 -UNDEBUG
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fopenmp-simd;-ffp-contract=off;-fno-math-errno;-fno-trapping-math>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--fmad=false;--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>")
 
 if(CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/*/*.cu)
-  target_sources(aatmatch PRIVATE ${cuda_sources})
+  # The convolutions use instructions that only Hopper has, so they are built for it whatever else is asked for.
+  file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/conv/*.cu)
+  list(REMOVE_ITEM cuda_sources ${hopper_sources})
+  add_library(hopper OBJECT ${hopper_sources})
+  target_link_libraries(hopper PRIVATE options)
+  set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
+  target_sources(aatmatch PRIVATE ${cuda_sources} $<TARGET_OBJECTS:hopper>)
   # The static runtime opens the driver at its first call, so the library loads on a machine without one.
   set_target_properties(aatmatch PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 endif()

@@ -13,13 +13,13 @@ from unittest import mock
 
 import pytest
 import torch
+from aatmatch_fast.ops.conv.chain import Unfinished, continue_backward
+from aatmatch_fast.ops.conv.tiles import TILES, Tile
 from torch import nn
 from torch.nn import functional as F
 
 from aatmatch_fast.hardware import cudnn_tuned
 from aatmatch_fast.ops.conv import check_runnable, launch
-from aatmatch_fast.ops.conv.chain import Unfinished, continue_backward
-from aatmatch_fast.ops.conv.tiles import TILES, Tile
 from aatmatch_fast.ops.library import native
 from aatmatch_fast.ops.norm_act import run_norm
 

@@ -10,10 +10,6 @@ from aatmatch_fast.cli import main
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-# Without a GPU, Triton's interpreter runs the fused convolutions. Triton reads this when it is first imported.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
 # The parity bounds are for true float32.
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cuda.matmul.allow_tf32 = False
@@ -36,11 +32,8 @@ DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 def pytest_itemcollected(item):
     """`-m gpu` selects all that runs on a GPU. Without one, it selects the same tests' cases for the CPU."""
     case = item.callspec.params if hasattr(item, "callspec") else {}
-    if (
-        case.get("device") == DEVICES[-1]
-        or ("triton_device" in item.fixturenames and "interpreter" not in item.fixturenames)
-        or any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
-    ):
+    needs_one = any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+    if needs_one or case.get("device") == DEVICES[-1]:
         item.add_marker("gpu")
 
 

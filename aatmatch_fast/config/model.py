@@ -7,7 +7,7 @@ from pydantic import Field
 from aatmatch_fast.config.data import LARGEST_SIDE
 from aatmatch_fast.config.section import Section
 
-Fusion = Literal["none", "norm", "conv", "conv-32", "conv-64", "conv-128", "conv-32-64", "conv-32-128", "conv-64-128"]
+Fusion = Literal["auto", "none", "norm", "conv"]
 
 
 class ModelSettings(Section):
@@ -29,9 +29,9 @@ class ModelSettings(Section):
     """How many of a pretrained network's last blocks are trained. What comes before them is frozen."""
     freeze_statistics: bool = False
     """Make batch norm use the running statistics that it starts with, in training too."""
-    fusion: Fusion = "norm"
-    """What the fast backend fuses in a built-in network: its norm layers, or its convolutions too, at every width
-    or at those named."""
+    fusion: Fusion = "auto"
+    """What the fast backend fuses in a built-in network: its norm layers, or a Wide ResNet's convolutions too. `auto`
+    fuses those on a Hopper GPU in bfloat16."""
     channels_last: bool | None = None
     """Unset, it is on for the fast backend, except with a module of your own, which may call `view`."""
     momentum: float = Field(0.999, ge=0, lt=1)

@@ -38,22 +38,13 @@ def uses_batch_statistics(norm: nn.BatchNorm2d) -> bool:
     return norm.training or norm.running_mean is None
 
 
-def run_norm(
-    x: Tensor,
-    residual: Tensor | None,
-    moments: Tensor | None,
-    norm: nn.BatchNorm2d,
-    slope: float,
-    activate: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The native op in the layer's mode, with no autograd: the activations, the total and the affine map."""
+def norm_arguments(norm: nn.BatchNorm2d) -> tuple[Tensor | float | None, ...]:
+    """What the native ops need of the layer in its mode."""
     if norm.momentum is None or not norm.affine:
         raise ValueError("a fused batch norm needs affine=True and a momentum that is not None")
     frozen = norm.training and not norm.track_running_stats
     running = (None,) * 3 if frozen else (norm.running_mean, norm.running_var, norm.num_batches_tracked)
-    moments = moments if uses_batch_statistics(norm) else None
-    settings = uses_batch_statistics(norm), norm.momentum, norm.eps, slope, activate
-    return native.norm_act.default(x, residual, moments, norm.weight, norm.bias, *running, *settings)
+    return norm.weight, norm.bias, *running, norm.momentum, norm.eps
 
 
 class _NormAct(torch.autograd.Function):
@@ -68,10 +59,13 @@ class _NormAct(torch.autograd.Function):
         norm: nn.BatchNorm2d,
         slope: float,
     ) -> tuple[Tensor, Tensor]:
-        activated, total, affine = run_norm(x, residual, moments, norm, slope, activate=True)
+        mode = uses_batch_statistics(norm)
+        activated, total, affine = native.norm_act.default(
+            x, residual, moments if mode else None, *norm_arguments(norm), slope, mode
+        )
         ctx.save_for_backward(x if residual is None else total, affine)
         ctx.set_materialize_grads(False)
-        ctx.settings = uses_batch_statistics(norm), slope
+        ctx.settings = mode, slope
         return activated, total
 
     @staticmethod
@@ -85,16 +79,16 @@ class _NormAct(torch.autograd.Function):
         return grad_x, grad_x if ctx.needs_input_grad[1] else None, None, grad_weight, grad_bias, None, None
 
 
-def images_like(x: Tensor, wanted: bool = True) -> Tensor:
+def _images_like(x: Tensor, wanted: bool = True) -> Tensor:
     """An op's result, or the empty tensor that stands for one that is not wanted."""
     return torch.empty_like(x, memory_format=torch.channels_last) if wanted else x.new_empty(0)
 
 
 @fake("norm_act")
 def _(x: Tensor, residual: Tensor | None, moments: Tensor | None, weight: Tensor, *others: Any) -> Any:
-    return images_like(x, others[-1]), images_like(x, residual is not None), weight.new_empty(4, x.shape[1])
+    return _images_like(x), _images_like(x, residual is not None), weight.new_empty(4, x.shape[1])
 
 
 @fake("norm_act_backward")
 def _(grad: Tensor, x: Tensor, skip: Tensor | None, sums: Tensor | None, affine: Tensor, *others: Any) -> Any:
-    return images_like(x), affine.new_empty(2, x.shape[1])
+    return _images_like(x), affine.new_empty(2, x.shape[1])

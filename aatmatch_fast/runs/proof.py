@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import platformdirs
 import torch
@@ -11,7 +10,7 @@ import torch
 from aatmatch_fast import hardware
 from aatmatch_fast.config.settings import Settings
 from aatmatch_fast.errors import InputError, TrainingError
-from aatmatch_fast.ops import conv, library
+from aatmatch_fast.ops import library
 from aatmatch_fast.training.kernel_checks import examine
 
 _LOSSES_AND_UPDATE = ("masked_cross_entropy", "update_class_counts", "adversarial_step", "fused_update")
@@ -23,7 +22,8 @@ def kernels_used(settings: Settings) -> dict[str, str]:
     if settings.train.backend == "fast":
         used |= dict.fromkeys(_LOSSES_AND_UPDATE, "--backend reference")
         used |= {"norm_act": "--set model.fusion=none"} if settings.model.fusion != "none" else {}
-        used |= {"conv_chain": "--set model.fusion=norm"} if settings.model.fusion not in ("none", "norm") else {}
+        fusion, wide = settings.model.fusion, str(settings.model.name).startswith("wrn")
+        used |= {"conv_chain": "--set model.fusion=norm"} if fusion == "conv" or (fusion == "auto" and wide) else {}
     return used
 
 
@@ -53,6 +53,5 @@ def prove_kernels(settings: Settings, device: torch.device, say: Callable[[str],
 def _meeting(device: torch.device) -> str:
     """Names this build on this kind of card under this torch."""
     state = hashlib.sha256(f"{hardware.device_name(device)} {torch.__version__}".encode())
-    for path in (library.PATH, *sorted(Path(conv.__file__).parent.glob("*.py"))):
-        state.update(path.read_bytes())
+    state.update(library.PATH.read_bytes())
     return state.hexdigest()[:16]

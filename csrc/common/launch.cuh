@@ -1,4 +1,4 @@
-// The only file that uses the CUDA runtime or syntax that is not C++. The tests replace it with
+// With hopper.cuh, all that uses the CUDA runtime or syntax that is not C++. The tests replace it with
 // tests/shim/common/launch.cuh to run the kernels on the host.
 #pragma once
 
@@ -22,6 +22,8 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
+  bool early =
+      false;  // On Hopper: start before the kernel ahead has ended. See hopper::await_earlier_kernel.
 };
 
 // The block's Grid::shared_bytes of shared memory, aligned to 16 bytes.
@@ -50,8 +52,12 @@ void launch(void (*kernel)(Parameters...), const Tensor& on, Grid grid, const Ar
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     static_cast<int>(grid.shared_bytes)));
   }
-  kernel<<<grid.blocks, grid.threads, grid.shared_bytes, static_cast<cudaStream_t>(stream)>>>(arguments...);
-  check_cuda(cudaGetLastError());
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      grid.blocks, grid.threads, grid.shared_bytes, static_cast<cudaStream_t>(stream), &early, grid.early};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 }  // namespace aatmatch

@@ -119,4 +119,20 @@ AATMATCH_HD Half narrow<Half>(float value) {
 #endif
 }
 
+// Two 16-bit numbers in one word, the first in its low half.
+template <class T>
+AATMATCH_HD float widen_half(uint32_t pair, int half) {
+  if constexpr (std::is_same_v<T, BFloat16>) return bit_cast<float>(half ? pair & 0xffff0000 : pair << 16);
+  return widen(static_cast<T>(static_cast<uint16_t>(pair >> 16 * half)));
+}
+template <class T>
+AATMATCH_HD uint32_t narrow_pair(float first, float second) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, BFloat16>) return bit_cast<uint32_t>(__floats2bfloat162_rn(first, second));
+  return bit_cast<uint32_t>(__floats2half2_rn(first, second));
+#else
+  return static_cast<uint32_t>(narrow<T>(first)) | static_cast<uint32_t>(narrow<T>(second)) << 16;
+#endif
+}
+
 }  // namespace aatmatch

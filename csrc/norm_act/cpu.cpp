@@ -189,8 +189,9 @@ struct Cpu {
 STABLE_TORCH_LIBRARY_FRAGMENT(aatmatch, m) {
   m.def(
       "norm_act(Tensor x, Tensor? residual, Tensor? moments, Tensor weight, Tensor bias, "
-      "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches, bool batch_statistics, "
-      "float momentum, float eps, float slope, bool activate) -> (Tensor, Tensor, Tensor)");
+      "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches, "
+      "float momentum, float eps, float slope, bool batch_statistics) -> (Tensor, Tensor, Tensor)");
+  m.def("norm_moments(Tensor x) -> Tensor");
   m.def(
       "norm_act_backward(Tensor grad, Tensor x, Tensor? skip, Tensor? sums, Tensor affine, "
       "bool batch_statistics, float slope) -> (Tensor, Tensor)");
@@ -198,6 +199,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(aatmatch, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(aatmatch, CPU, m) {
   m.impl("norm_act", TORCH_BOX(&forward<Cpu>));
+  m.impl("norm_moments", TORCH_BOX(&moments<Cpu>));
   m.impl("norm_act_backward", TORCH_BOX(&backward<Cpu>));
 }
 

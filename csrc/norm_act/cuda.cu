@@ -319,6 +319,7 @@ struct Cuda {
 
 STABLE_TORCH_LIBRARY_IMPL(aatmatch, CUDA, m) {
   m.impl("norm_act", TORCH_BOX(&forward<Cuda>));
+  m.impl("norm_moments", TORCH_BOX(&moments<Cuda>));
   m.impl("norm_act_backward", TORCH_BOX(&backward<Cuda>));
 }
 

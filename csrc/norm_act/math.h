@@ -66,6 +66,12 @@ struct Pool {
     sum += part.count * distance;
     squares += part.squares + part.count * distance * distance;
   }
+  AATMATCH_HD void add(Pool part) {
+    const Real distance = part.pivot - pivot;
+    count += part.count;
+    sum += part.sum + part.count * distance;
+    squares += part.squares + distance * (2 * part.sum + part.count * distance);
+  }
   AATMATCH_HD Moments<Real> moments() const {
     const Real shift = sum / count;
     return {count, pivot + shift, maximum(squares - sum * shift, Real(0))};

@@ -37,54 +37,81 @@ inline int64_t parts_of(const Tensor& tensor, const char* name) {
   return tensor.size(0);
 }
 
-template <class Kernels>
-std::tuple<Tensor, Tensor, Tensor> forward(Tensor x, Optional residual, Optional moments, Tensor weight,
-                                           Tensor bias, Optional running_mean, Optional running_var,
-                                           Optional batches, bool batch_statistics, double momentum,
-                                           double eps, double slope, bool activate) {
-  x = pixels(x, "x", x);
-  if (residual) residual = pixels(*residual, "residual", x);
+// All but the images and their moments. `affine` is for the result.
+template <class T, class Real = Wide<T>>
+Forward<T> layer(const Tensor& x, const Tensor& weight, const Tensor& bias, const Optional& running_mean,
+                 const Optional& running_var, const Optional& batches, bool batch_statistics, double momentum,
+                 double eps, double slope, const Tensor& affine) {
   const int64_t channels = x.size(1), rows = x.numel() / channels;
   const bool running = running_mean && running_var && batches;
   AATMATCH_CHECK(running || (batch_statistics && !running_mean && !running_var && !batches),
                  "running_mean, running_var and batches go together, and eval mode needs them");
   AATMATCH_CHECK(!batch_statistics || rows > 1,
                  "batch statistics need more than 1 value per channel, not shape ", describe(x.sizes()));
-  AATMATCH_CHECK(!moments || (batch_statistics && !residual), "moments are the batch statistics of x alone");
-  AATMATCH_CHECK(activate || !residual, "a residual needs activate=True");
+  Forward<T> p{};
+  p.weight = table<Real>(weight, "weight", {channels}, x);
+  p.bias = table<Real>(bias, "bias", {channels}, x);
+  if (running) {
+    p.running_mean = table<Real>(*running_mean, "running_mean", {channels}, x);
+    p.running_var = table<Real>(*running_var, "running_var", {channels}, x);
+    p.batches = table<int64_t>(*batches, "batches", {}, x);
+  }
+  p.affine = write<Real>(affine);
+  p.rows = rows, p.channels = channels;
+  p.momentum = momentum, p.eps = eps, p.slope = slope;
+  return p;
+}
 
-  const Tensor activated = result(x, activate), total = result(x, residual.has_value());
+template <class T>
+void give_moments(Forward<T>& p, const Tensor& moments, const Tensor& x) {
+  p.parts = parts_of(moments, "moments");
+  p.moments = table<Wide<T>>(moments, "moments", {p.parts, 3, p.channels}, x);
+}
+
+template <class Kernels, class T>
+Tensor gather_moments(Forward<T>& p, const Tensor& x) {
+  const Tensor moments = empty({Kernels::parts(x, p), 3, p.channels}, dtype_of<Wide<T>>(), x);
+  give_moments(p, moments, x);
+  Kernels::gather(x, p);
+  return moments;
+}
+
+template <class Kernels>
+Tensor moments(Tensor x) {
+  x = pixels(x, "x", x);
+  AATMATCH_CHECK(x.numel() > 0, "x must not be empty");
+  Tensor gathered;
+  dispatch_floats(x, "x", [&]<class T>(T) {
+    Forward<T> p{};
+    p.x = read<T>(x), p.channels = x.size(1), p.rows = x.numel() / p.channels;
+    gathered = gather_moments<Kernels>(p, x);
+  });
+  return gathered;
+}
+
+template <class Kernels>
+std::tuple<Tensor, Tensor, Tensor> forward(Tensor x, Optional residual, Optional moments, Tensor weight,
+                                           Tensor bias, Optional running_mean, Optional running_var,
+                                           Optional batches, double momentum, double eps, double slope,
+                                           bool batch_statistics) {
+  x = pixels(x, "x", x);
+  if (residual) residual = pixels(*residual, "residual", x);
+  AATMATCH_CHECK(!moments || (batch_statistics && !residual), "moments are the batch statistics of x alone");
+
+  const Tensor activated = result(x, true), total = result(x, residual.has_value());
   Tensor affine;
   dispatch_floats(x, "x", [&]<class T>(T) {
-    using Real = Wide<T>;
-    affine = empty({4, channels}, dtype_of<Real>(), x);
-    Forward<T> p{
-        .x = read<T>(x),
-        .residual = residual ? read<T>(*residual) : nullptr,
-        .total = write<T>(total),
-        .activated = write<T>(activated),
-        .weight = table<Real>(weight, "weight", {channels}, x),
-        .bias = table<Real>(bias, "bias", {channels}, x),
-        .running_mean = running ? table<Real>(*running_mean, "running_mean", {channels}, x) : nullptr,
-        .running_var = running ? table<Real>(*running_var, "running_var", {channels}, x) : nullptr,
-        .batches = running ? table<int64_t>(*batches, "batches", {}, x) : nullptr,
-        .moments = nullptr,
-        .affine = write<Real>(affine),
-        .rows = rows,
-        .channels = channels,
-        .parts = 0,
-        .momentum = static_cast<Real>(momentum),
-        .eps = static_cast<Real>(eps),
-        .slope = static_cast<Real>(slope)};
-    if (batch_statistics) {
-      const bool given = moments.has_value();
-      p.parts = given ? parts_of(*moments, "moments") : Kernels::parts(x, p);
-      if (!given) moments = empty({p.parts, 3, channels}, dtype_of<Real>(), x);
-      p.moments = table<Real>(*moments, "moments", {p.parts, 3, channels}, x);
-      if (!given) Kernels::gather(x, p);
+    affine = empty({4, x.size(1)}, dtype_of<Wide<T>>(), x);
+    Forward<T> p = layer<T>(x, weight, bias, running_mean, running_var, batches, batch_statistics, momentum,
+                            eps, slope, affine);
+    p.x = read<T>(x), p.residual = residual ? read<T>(*residual) : nullptr;
+    p.total = write<T>(total), p.activated = write<T>(activated);
+    if (moments) {
+      give_moments(p, *moments, x);
+    } else if (batch_statistics) {
+      moments = gather_moments<Kernels>(p, x);
       if (residual) p.x = p.total, p.residual = nullptr;
     }
-    if (!activate) p.rows = 0;
     Kernels::apply(x, p);
   });
   return {activated, total, affine};

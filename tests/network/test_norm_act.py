@@ -132,8 +132,8 @@ def test_refuses(x, options, residual, message):
 def test_opcheck(device):
     x, residual = (images(3, 8, 5, 5).to(device) for _ in range(2))
     state = nn.BatchNorm2d(8).to(device).state_dict().values()
-    for given_residual, activate in [(residual, True), (None, True), (None, False)]:
-        arguments = x, given_residual, None, *state, True, 0.1, 1e-5, 0.1, activate
+    for given_residual in (residual, None):
+        arguments = x, given_residual, None, *state, 0.1, 1e-5, 0.1, True
         torch.library.opcheck(native.norm_act.default, arguments)
     affine = native.norm_act(*arguments)[2]
     torch.library.opcheck(native.norm_act_backward.default, (residual, x, x, None, affine, True, 0.1))

@@ -18,7 +18,8 @@ def test_a_sound_build_passes(device):
 
 def test_every_native_op_has_a_check():
     names = {name.removeprefix("aatmatch::").removesuffix("_backward") for name in loaded.NAMES}
-    assert names <= set(CHECKS)
+    chained = {"conv_forward", "conv_input_gradient", "conv_weight_gradient", "norm_moments"}
+    assert {"conv_chain" if name in chained else name for name in names} == set(CHECKS)
 
 
 def refuse(*arguments):
@@ -34,7 +35,6 @@ def refuse(*arguments):
     ],
 )
 def test_a_broken_op_fails_and_the_rest_are_still_checked(monkeypatch, broken, report):
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(ops, "adversarial_step", broken)
     result = CliRunner().invoke(app, ["doctor", "--device", "cpu"])
     assert result.exit_code == 1

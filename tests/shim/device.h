@@ -35,7 +35,23 @@ void run(const void* kernel, dim3 blocks, dim3 threads, size_t shared_bytes,
 
 void* dynamic_shared();
 void barrier(int line);
+void warpgroup_barrier();
 int lane();
+
+// The two kinds of work that a thread starts and later waits for. In one order of the threads it is done at
+// once, and in the other not until then.
+enum class Queue { kCopies, kProducts };
+void begin(Queue queue, std::function<void()> work);
+void finish(Queue queue);
+
+// The caller's part of one wgmma instruction, on matrices without swizzling, as the PTX manual has it.
+struct Product {
+  uint64_t a, b;
+  bool a_transposed, b_transposed, adds, bfloat16;
+  float* sums;
+  int count;
+};
+void multiply(const Product& product);
 
 // Waits for the lanes of `mask`. Returns the value of each of the 32 lanes, with all bits set for an absent
 // one.

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 
-from aatmatch_fast.ops import library
+from aatmatch_fast.ops import conv, library
 from tests.shim.build import LIBRARY, ORDERS
 
 # These tests are about PyTorch's tracers and not the kernels, and are slow under the sanitizer.
@@ -19,6 +19,7 @@ def thread_order(request):
     with warnings.catch_warnings(action="ignore"):
         torch.ops.load_library(str(LIBRARY))
     ctypes.CDLL(str(LIBRARY)).shim_set_descending(request.param == "descending")
+    conv.obstacle = lambda device, dtype: None if dtype.itemsize == 2 else "fused convolutions need 16 bits"
 
 
 def pytest_collection_modifyitems(items):

@@ -5,13 +5,17 @@
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <numeric>
 #include <set>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
+#include "common/numeric.h"
 #include "device.h"
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -36,10 +40,10 @@ namespace shim {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr size_t kMaxSharedBytes = 64 << 10;       // Of sm_75, the smallest GPU that the build supports.
+constexpr size_t kMaxSharedBytes = 227 << 10;
 constexpr size_t kStackBytes = (128 << 10) + 320;  // The odd part spreads the stacks over the cache's sets.
 
-enum class State { kReady, kAtBarrier, kAtExchange, kDone };
+enum class State { kReady, kAtBarrier, kAtWarpgroupBarrier, kAtExchange, kDone };
 
 struct Fibre {
   void* stack;
@@ -57,6 +61,8 @@ void* scheduler;
 const std::function<void()>* thread_body;
 uint64_t exchanged[warpSize];
 void* dynamic_memory;
+size_t dynamic_bytes;
+std::vector<std::function<void()>> queues[kMaxThreads][2];
 bool descending;
 std::string failure;
 
@@ -121,12 +127,25 @@ void run_warp(Fibre* warp, int lanes) {
   } while (release_exchange(warp, lanes));
 }
 
+// Frees one warpgroup whose threads have all reached its barrier, if there is one.
+bool release_warpgroup(int threads) {
+  for (int i = 0; i < threads / 128; ++i) {
+    Fibre* const group = fibres + nth(i, threads / 128) * 128;
+    if (std::all_of(group, group + 128, [](Fibre& f) { return f.state == State::kAtWarpgroupBarrier; })) {
+      std::for_each(group, group + 128, [](Fibre& f) { f.state = State::kReady; });
+      return true;
+    }
+  }
+  return false;
+}
+
 // Frees the threads at the barrier. False once all of them have ended.
 bool release_barrier(int threads) {
   unsigned line = 0;
   for (Fibre* fibre = fibres; fibre < fibres + threads; ++fibre) {
     if (fibre->state == State::kDone) continue;
     if (fibre->state == State::kAtExchange) abandon("deadlock: a lane of a warp's mask never arrives");
+    if (fibre->state == State::kAtWarpgroupBarrier) abandon("deadlock: a warpgroup's thread never arrives");
     if (line && fibre->waits_for != line) abandon("the threads of a block are at different barriers");
     line = fibre->waits_for;
     fibre->state = State::kReady;
@@ -139,6 +158,7 @@ void run_block(int threads) {
     void** top = reinterpret_cast<void**>(stacks + (i + 1) * kStackBytes);
     top[-2] = reinterpret_cast<void*>(&start);  // Under it, the six registers that shim_switch pops.
     fibres[i] = {top - 8, unflatten(i, blockDim), State::kReady, 0, 0};
+    for (auto& queue : queues[i]) queue.clear();
   }
   const int warps = (threads + warpSize - 1) / warpSize;
   do {
@@ -146,7 +166,7 @@ void run_block(int threads) {
       const int first = nth(i, warps) * warpSize;
       run_warp(fibres + first, std::min(warpSize, threads - first));
     }
-  } while (release_barrier(threads));
+  } while (release_warpgroup(threads) || release_barrier(threads));
 }
 
 // Appends each kernel's offset in the library, once, to the file that SHIM_LAUNCHES names.
@@ -171,7 +191,7 @@ void run(const void* kernel, dim3 blocks, dim3 threads, size_t shared_bytes,
   }
   record(kernel);
   const std::unique_ptr<char[]> memory(new char[shared_bytes]);
-  dynamic_memory = memory.get();
+  dynamic_memory = memory.get(), dynamic_bytes = shared_bytes;
   thread_body = &body;
   gridDim = blocks;
   blockDim = threads;
@@ -188,6 +208,44 @@ void run(const void* kernel, dim3 blocks, dim3 threads, size_t shared_bytes,
 void* dynamic_shared() { return dynamic_memory; }
 
 void barrier(int line) { wait(State::kAtBarrier, line); }
+
+void warpgroup_barrier() { wait(State::kAtWarpgroupBarrier, 0); }
+
+void begin(Queue queue, std::function<void()> work) {
+  descending ? queues[current - fibres][static_cast<int>(queue)].push_back(std::move(work)) : work();
+}
+
+void finish(Queue queue) {
+  auto& waiting = queues[current - fibres][static_cast<int>(queue)];
+  for (const auto& work : waiting) work();
+  waiting.clear();
+}
+
+void multiply(const Product& p) {
+  // The 16 numbers of one row of A, or of one column of B.
+  const auto read = [&](uint64_t descriptor, bool transposed, int outer, float (&line)[16]) {
+    const size_t start = descriptor & 0x3fff, leading = descriptor >> 16 & 0x3fff;
+    const size_t stride = descriptor >> 32 & 0x3fff;
+    for (int k = 0; k < 16; ++k) {
+      const size_t unit = start + k / 8 * leading + outer / 8 * stride + (transposed ? k : outer) % 8;
+      if (unit >= dynamic_bytes / 16) __assert_fail("an operand lies in shared memory", "", 0, "");
+      const uint16_t bits = static_cast<uint16_t*>(dynamic_memory)[unit * 8 + (transposed ? outer : k) % 8];
+      line[k] =
+          p.bfloat16 ? aatmatch::widen(aatmatch::BFloat16{bits}) : aatmatch::widen(aatmatch::Half{bits});
+    }
+  };
+  float rows[2][16], column[16];
+  const int warp = (current - fibres) / warpSize % 4;
+  for (int half = 0; half < 2; ++half)
+    read(p.a, p.a_transposed, 16 * warp + 8 * half + lane() / 4, rows[half]);
+  for (int i = 0; i < p.count / 2; ++i) {
+    read(p.b, p.b_transposed, i / 2 * 8 + lane() % 4 * 2 + i % 2, column);
+    for (int half = 0; half < 2; ++half) {
+      float& sum = p.sums[i / 2 * 4 + 2 * half + i % 2];
+      sum = std::inner_product(column, column + 16, rows[half], p.adds ? sum : 0);
+    }
+  }
+}
 
 int lane() { return (current - fibres) % warpSize; }
 

@@ -13,6 +13,7 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   size_t shared_bytes = 0;
+  bool early = false;
 };
 
 template <class T>
@@ -26,6 +27,8 @@ inline int multiprocessors(const Tensor&) { return 3; }
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Tensor&, Grid grid, const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+  AATMATCH_CHECK(grid.shared_bytes <= 64 << 10,
+                 "sm_75, the smallest GPU of the build, has less shared memory");
   shim::run(reinterpret_cast<const void*>(kernel), grid.blocks, grid.threads, grid.shared_bytes,
             [&] { kernel(arguments...); });
 }
