@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from aatmatch_fast.config.model import Fusion, ModelSettings
 from aatmatch_fast.errors import InputError, unknown
 from aatmatch_fast.models import NETWORKS
-from aatmatch_fast.models.layers import NormAct
+from aatmatch_fast.models.layers import MaxPool, NormAct
 from aatmatch_fast.models.wide_resnet import ResidualBlock, WideResNet
 from aatmatch_fast.ops import conv
+from aatmatch_fast.ops.max_pool import max_pool
 from aatmatch_fast.ops.norm_act import norm_act
 
 _LEVELS = [level for level in get_args(Fusion) if level != "none"]
@@ -21,7 +22,7 @@ _INSTEAD = 'Set model.fusion = "norm".'
 def fuse(network: nn.Module, level: Fusion = "auto") -> nn.Module:
     """Switch `network` to the fused kernels in place, and return it. Its parameters and keys stay the same.
 
-    "norm" fuses every `NormAct`, and a Wide ResNet's residual sums. "conv" also moves them into the convolutions of
+    "norm" fuses every `NormAct` and `MaxPool`, and a Wide ResNet's residual sums. "conv" also moves them into the convolutions of
     its blocks of up to 128 channels, and "auto" does so in each pass that can. Subclasses are left as they are.
     """
     if level not in _LEVELS:
@@ -29,7 +30,7 @@ def fuse(network: nn.Module, level: Fusion = "auto") -> nn.Module:
     wide = [cast(WideResNet, m) for m in network.modules() if type(m) in (WideResNet, FusedWideResNet)]
     if level == "conv" and not any(_has_kernels(block) for module in wide for block in module.blocks):
         raise InputError(f"Fused convolutions need a Wide ResNet with 32, 64 or 128 channels. {_INSTEAD}")
-    classes: dict[type, type] = {NormAct: FusedNormAct, WideResNet: FusedWideResNet}
+    classes: dict[type, type] = {NormAct: FusedNormAct, MaxPool: FusedMaxPool, WideResNet: FusedWideResNet}
     for module in network.modules():
         module.__class__ = classes.get(type(module), type(module))
         if type(module) is FusedWideResNet:
@@ -56,6 +57,11 @@ def autocast_weights(network: nn.Module) -> list[Tensor]:
 class FusedNormAct(NormAct):
     def forward(self, x: Tensor) -> Tensor:
         return norm_act(x, self, self.slope)[0]
+
+
+class FusedMaxPool(MaxPool):
+    def forward(self, x: Tensor) -> Tensor:
+        return max_pool(x)
 
 
 class FusedWideResNet(WideResNet):

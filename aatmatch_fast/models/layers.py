@@ -15,6 +15,13 @@ class NormAct(nn.BatchNorm2d):
         return F.leaky_relu(super().forward(x), self.slope, inplace=True)
 
 
+class MaxPool(nn.Module):
+    """The maximum of each 2×2 window, and of what is left at an odd edge."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, 2, ceil_mode=True)
+
+
 def conv3x3(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from aatmatch_fast.data.image_set import Images, spread
 from aatmatch_fast.models.classifier import Classifier
-from aatmatch_fast.models.layers import NormAct, conv3x3
+from aatmatch_fast.models.layers import MaxPool, NormAct, conv3x3
 
 _PATCH = 2
 _NOISE = 0.01
@@ -56,7 +56,7 @@ class Swift(nn.Module):
         for width, pooled in layers:
             convolution = conv3x3(features, width)
             nn.init.dirac_(convolution.weight[:features])
-            self.layers.extend([convolution, *[nn.MaxPool2d(2, ceil_mode=True)] * pooled, NormAct(width)])
+            self.layers.extend([convolution, *[MaxPool()] * pooled, NormAct(width)])
             features = width
         self.head = nn.Linear(features, classes)
         nn.init.zeros_(self.head.bias)

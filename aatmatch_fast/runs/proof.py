@@ -20,9 +20,9 @@ def kernels_used(settings: Settings) -> dict[str, str]:
     """Each kernel that the run may launch, with the flags that do without it."""
     used = {"make_views": "--pipeline dali"} if settings.augment.pipeline == "native" else {}
     if settings.train.backend == "fast":
-        used |= dict.fromkeys(_LOSSES_AND_UPDATE, "--backend reference")
-        used |= {"norm_act": "--set model.fusion=none"} if settings.model.fusion != "none" else {}
         fusion, wide = settings.model.fusion, str(settings.model.name).startswith("wrn")
+        used |= dict.fromkeys(_LOSSES_AND_UPDATE, "--backend reference")
+        used |= dict.fromkeys(("norm_act", "max_pool"), "--set model.fusion=none") if fusion != "none" else {}
         used |= {"conv_chain": "--set model.fusion=norm"} if fusion == "conv" or (fusion == "auto" and wide) else {}
     return used
 

@@ -17,6 +17,7 @@ from aatmatch_fast.config.optimizer import OptimizerSettings
 from aatmatch_fast.models.fused import layers_of
 from aatmatch_fast.models.wide_resnet import ResidualBlock
 from aatmatch_fast.ops import conv, views
+from aatmatch_fast.ops.max_pool import max_pool
 from aatmatch_fast.ops.norm_act import norm_act
 from aatmatch_fast.ranks import Ranks
 from aatmatch_fast.training import generators
@@ -146,6 +147,13 @@ def _norm_act(device: torch.device) -> Pairs:
     yield from zip(*results, strict=True)
 
 
+def _max_pool(device: torch.device) -> Pairs:
+    for channels in (3, 32):
+        x = torch.randn(5, channels, 7, 6, device=device, requires_grad=True)
+        outs = max_pool(x), F.max_pool2d(x, 2, ceil_mode=True)
+        yield from zip(*((out, *torch.autograd.grad(out, x, out.detach())) for out in outs), strict=True)
+
+
 def _conv_chain(device: torch.device) -> Pairs:
     """Against the CPU, so that no time goes on starting cuDNN. The slopes are 1, or rounding would flip some."""
     if reason := conv.obstacle(device, torch.float16):
@@ -170,5 +178,6 @@ CHECKS: dict[str, tuple[Callable[[torch.device], Pairs], float]] = {
     "fused_update": (_fused_update, FLOAT32),
     "make_views": (_make_views, EXACT),
     "norm_act": (_norm_act, FLOAT32),
+    "max_pool": (_max_pool, EXACT),
     "conv_chain": (_conv_chain, FLOAT16),
 }

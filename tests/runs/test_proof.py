@@ -45,7 +45,7 @@ def test_a_failure_names_the_kernel_and_a_way_round_that_never_launches_it(kerne
     flag, value = re.search(r"new run with --(\w+) ([\w.=]+),", str(failure.value)).groups()
     way_round = {"settings": parse_assignments([value])} if flag == "set" else {flag: value}
     for options, launched in (({}, True), (way_round, False)):
-        step = cases.trainer(**options).step
+        step = cases.trainer(**options, **{"model": "swift"} if kernel == "max_pool" else {}).step
         with torch.profiler.profile() as profile:
             step.advance()
         step.feed.close()
