@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any
 
 from aatmatch_fast.errors import InputError
 
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
     from torch import Tensor
 
-Record = TypeVar("Record", bound="BaseModel")
 PARTIAL = ".partial"
 _HEADER = "aatmatch"
 
@@ -72,7 +71,7 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     return facts
 
 
-def read_record(path: Path, kind: type[Record], version: int) -> Record:
+def read_record[Record: "BaseModel"](path: Path, kind: type[Record], version: int) -> Record:
     from pydantic import ValidationError
 
     try:

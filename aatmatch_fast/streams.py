@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TypeVar
 
 import torch
-
-T = TypeVar("T")
 
 _STREAMS = 8
 
 
-def side_by_side(device: torch.device, tasks: Sequence[Callable[[], T]]) -> list[T]:
+def side_by_side[T](device: torch.device, tasks: Sequence[Callable[[], T]]) -> list[T]:
     """The tasks' results. On a GPU their kernels may overlap, so no task may write what another uses.
 
     Memory that a task takes goes back to its stream, whose next use again waits for the caller's stream first.

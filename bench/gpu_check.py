@@ -3,7 +3,7 @@
     python bench/gpu_check.py [PART ...] [--library libaatmatch.so] [--out bench/results/gpu.json]
 
 Each part runs in a process of its own and is saved as it goes, so a failure or a time limit hides nothing else. The
-results of parts that are not run stay in the file, each marked with its commit.
+results of parts that are not run stay in the file, each marked with its commit, and several checks may share it.
 """
 
 import argparse
@@ -22,28 +22,34 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from filelock import FileLock
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[1]
 KERNEL_TESTS = ["tests/ops", "tests/augment", "tests/network"]
 BENCHMARKS = {
-    "step": ["bench/test_step.py::test_step[wrn-28-2-reference]", "bench/test_step.py::test_profile"],
+    "step": ["bench/test_step.py::test_step[wrn-28-2-reference]", "bench/test_step.py::test_fused_convolutions"],
+    "profile": ["bench/test_step.py::test_profile"],
     "tuned": ["bench/test_step.py::test_step[wrn-28-2-tuned]"],
     "tuned-float16": ["bench/test_step.py::test_step[wrn-28-2-float16]"],
-    "conv-step": ["bench/test_step.py::test_fused_convolutions"],
     "ops": [f"bench/test_{op}.py" for op in ("masked_cross_entropy", "update_class_counts", "adversarial_step")],
     "views": ["bench/test_views.py"],
     "startup": ["bench/test_startup.py"],
     "wide-step": ["bench/test_step.py", "-k", "wrn-28-8"],
     "conv": ["bench/test_conv.py"],
-    "layers": ["bench/test_norm_act.py", "bench/test_fused_update.py", "bench/test_launches.py"],
+    "layers": [
+        "bench/test_norm_act.py",
+        "bench/test_max_pool.py",
+        "bench/test_fused_update.py",
+        "bench/test_launches.py",
+    ],
     "interfaces": ["bench/test_interfaces.py"],
     "methods": ["bench/test_methods.py", "bench/test_step.py::test_other_sizes"],
 }
-USUAL = ["build", "tests", "step", "conv-step", "ops", "views", "startup", "tuned"]
+USUAL = ["build", "tests", "step", "profile", "ops", "views", "startup", "tuned"]
 PARTS = ["build", "tests", "sanitizer", *BENCHMARKS, "accuracy"]
-TOOLS = ["setuptools>=77.0.3", "pybind11>=2.12", "pytest", "pytest-benchmark>=5.1"]
-TEST_IMPORTS = ["hypothesis", "onnxruntime", "pandas", "psutil"]
+TOOLS = ["setuptools", "pybind11", "pytest", "pytest-benchmark"]
+TEST_IMPORTS = ["hypothesis", "onnxruntime", "pandas", "psutil", "pytest-xdist"]
 # A part fails if it leaves a test out, unless the machine lacks something optional.
 EXCUSES = "could not import|AATMATCH_TEST_DATA|Hopper GPU"
 SAVE_SECONDS = 2
@@ -53,7 +59,7 @@ class Check:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
         self.rehearsal = options.device == "cpu"
-        self.results = json.loads(options.out.read_text()) if options.out.exists() else {}
+        self.results: dict = {}
         self.test_log = scratch / "outcomes.jsonl"
         self.outcome: dict = {}
 
@@ -108,19 +114,21 @@ class Check:
         return self.run(sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", **chosen)
 
     def tests(self) -> bool:
+        workers = self.options.workers
+
         def count() -> None:
             tests = self.outcome["tests"]
             counts = tests["passed"], len(tests["failed"]), tests["left_out"].total()
             self.results["tests"] = dict(zip(("passed", "failed", "skipped"), counts, strict=True))
 
-        return self.pytest("-m", "gpu", also=count)
+        return self.pytest("-m", "gpu", *[f"--numprocesses={workers}"] * (workers > 1), also=count)
 
     def sanitizer(self) -> bool:
         """Without torch's cache of memory, which hides overruns but which a capture needs.
 
         Child processes are left out, since tests start them in order to trip a device-side assertion.
         """
-        chosen = ["-m", "gpu", "-k", "not (graph or captur or replay or compil or dali or conv)"]
+        chosen = ["-m", "gpu", "-k", "not (graph or captur or replay or compil or dali)"]
         options = ["--error-exitcode=1", "--target-processes=application-only", "--kernel-name=kns=aatmatch"]
         if self.rehearsal:
             return self.pytest(*chosen, "tests/ops/test_adversarial_step.py")
@@ -138,11 +146,10 @@ class Check:
                 measured = json.loads(saved.read_text())
                 self.results.setdefault("benchmarks", {}).update(measured.pop("benchmarks"))
                 self.results |= measured
-                self.results["step_ms"] = step_times(self.results["benchmarks"])
 
         options = [f"--device={self.options.device}", f"--results={saved}", "--benchmark-quiet"]
         if self.rehearsal:
-            return self.pytest(*BENCHMARKS[part], *options, "--benchmark-disable", also=collect, TRITON_INTERPRET="1")
+            return self.pytest(*BENCHMARKS[part], *options, "--benchmark-disable", also=collect)
         return self.pytest(*BENCHMARKS[part], *options, also=collect)
 
     def accuracy(self) -> bool:
@@ -156,13 +163,13 @@ class Check:
         def collect() -> None:
             if not (records := whole_lines(out / "metrics.jsonl")):
                 return
-            result = {"method": method, "steps": records[-1]["step"], "seconds": round(time.monotonic() - began)}
+            result = {"method": method, "minutes": self.options.minutes, "steps": records[-1]["step"]}
+            result["seconds"] = round(time.monotonic() - began)
             result["curve"] = {record["step"]: record["test_error"] for record in records if "test_error" in record}
             if (out / "summary.json").exists():
                 summary = json.loads((out / "summary.json").read_text())
                 result |= {"labels": summary["labeled"], "test_error": summary["test_error"]}
-            others = [entry for entry in self.results.get("accuracy", []) if entry["method"] != method]
-            self.results["accuracy"] = [*others, result]
+            self.results["accuracy"] = [result]
 
         flags = ["--recipe=cifar10-quick", f"--method={method}", f"--device={self.options.device}", f"--out={out}"]
         if self.rehearsal:
@@ -179,21 +186,32 @@ class Check:
         self.save()
         return passed
 
-    def save(self) -> None:
-        self.options.out.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.options.out.with_suffix(".draft")
-        draft.write_text(json.dumps(self.results, indent=1) + "\n")
-        draft.replace(self.options.out)
+    def save(self) -> dict:
+        """Add this check's results to those in the file, and give them all."""
+        out = self.options.out
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(Path(tempfile.gettempdir(), "aatmatch-gpu-check.lock")):
+            stored = json.loads(out.read_text()) if out.exists() else {}
+            whole = stored | self.results
+            for key in ("parts", "benchmarks"):
+                whole[key] = stored.get(key, {}) | self.results.get(key, {})
+            runs = stored.get("accuracy", []) + self.results.get("accuracy", [])
+            whole["accuracy"] = list({(run["method"], run["minutes"]): run for run in runs}.values())
+            whole["step_ms"] = step_times(whole["benchmarks"])
+            out.with_suffix(".draft").write_text(json.dumps(whole, indent=1) + "\n")
+            out.with_suffix(".draft").replace(out)
+        return whole
 
     def print_table(self) -> None:
-        for name, outcome in self.results["parts"].items():
+        results = self.save()
+        for name, outcome in results["parts"].items():
             verdict = "passed" if outcome["passed"] else "TIMED OUT" if "timed_out" in outcome else "FAILED"
             print(f"{name:<15}{verdict:<10}{outcome.get('seconds', '?'):>5} s")
             if tests := outcome.get("tests"):
                 print(f"    {tests['passed']} passed, {len(tests['failed'])} failed")
                 for reason, count in tests["left_out"].items():
                     print(f"    {count} left out: {reason}")
-        for model, ms in self.results.get("step_ms", {}).items():
+        for model, ms in results["step_ms"].items():
             ratios = ", ".join(f"{ms[rival] / ms['fast']:.2f}× {rival}" for rival in ms if rival != "fast")
             print(f"{model:<15}{ms['fast']:.2f} ms a step, {ratios}")
 
@@ -215,15 +233,10 @@ def step_times(benchmarks: dict) -> dict[str, dict[str, float]]:
 
 
 def missing_packages(parts: list[str]) -> list[str]:
-    """Those that are absent or too old."""
+    """Those that are absent. A node's own versions are tried as they are."""
     wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"] + TOOLS
     wanted += TEST_IMPORTS * bool({"tests", "sanitizer"} & set(parts))
-    missing = []
-    for need in map(Requirement, wanted):
-        found = next(iter(metadata.distributions(name=need.name)), None)
-        if found is None or not need.specifier.contains(found.version, prereleases=True):
-            missing.append(str(need))
-    return missing
+    return [need.name for need in map(Requirement, wanted) if not any(metadata.distributions(name=need.name))]
 
 
 def main() -> None:
@@ -235,6 +248,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="by default bench/results/gpu.json, or build/cpu_check.json on a CPU")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only rehearses, at small sizes")
     parser.add_argument("--timeout", type=float, default=540, help="seconds for each command")
+    parser.add_argument("--workers", type=int, default=min(os.cpu_count() // 2, 8), help="processes for `tests`")
     parser.add_argument("--commit", help="for a copy of the tree that has no git history")
     parser.add_argument("--data", default="cifar10", help="CIFAR-10, for `accuracy`")
     parser.add_argument("--methods", default="aatmatch", help="for `accuracy`")

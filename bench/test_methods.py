@@ -33,11 +33,11 @@ def test_methods(race, record, device, large):
             options = {"method": name, "batch_size": 64 if large else 4 if wide else 16}
             rivals[name], reference = TimedStep(device, **options), TimedStep(device, backend="reference", **options)
             torch.manual_seed(0)
-            with FlopCounter() as counter:
-                rivals[name]()
-            work[name] = counter.total
+            rivals[name]()
             torch.manual_seed(0)
-            reference()
+            with FlopCounter() as counter:
+                reference()
+            work[name] = counter.total
             assert rivals[name].loss == pytest.approx(reference.loss, rel=0.02), name
             rivals[name].capture()
         timings = race(rivals, yardsticks=list(rivals)[1:], rounds=7 if large else 3)

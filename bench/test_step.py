@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from aatmatch_fast import hardware
+from aatmatch_fast.ops import conv
 from bench.sizes import on_a_gpu
 from bench.steps import TimedStep, peak_megabytes
 from bench.tuned import TunedStep
@@ -92,17 +93,15 @@ def test_own_weak_pass(race, device, large):
 
 
 def test_fused_convolutions(race, device):
-    """Decides at which widths, if any, `model.fusion` should fuse the convolutions by default."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
-        pytest.skip("the Triton convolutions need a Hopper GPU")
-    levels = ("norm", "conv-32", "conv-32-64", "conv")
-    rivals = {level: TimedStep(device, settings={"model.fusion": level}) for level in levels}
+    """Against the same step with cuDNN's convolutions between the fused norms."""
+    if obstacle := conv.obstacle(device, torch.bfloat16):
+        pytest.skip(obstacle)
+    rivals = {level: TimedStep(device, settings={"model.fusion": level}) for level in ("conv", "norm")}
     for rival in rivals.values():
         rival.capture()
         rival()
-    plain, *fused = (rival.loss for rival in rivals.values())
-    assert fused == pytest.approx([plain] * len(fused), rel=0.02)
-    race(rivals, yardsticks=levels[1:])
+    assert rivals["conv"].loss == pytest.approx(rivals["norm"].loss, rel=0.02)
+    race(rivals, yardsticks=["norm"])
 
 
 def test_profile(record, device):

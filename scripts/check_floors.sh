@@ -10,7 +10,7 @@ set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 floors=$(realpath -m "${FLOORS:-$root/build/floors}")
-"${PYTHON:-python3}" -m venv "$floors/venv"
+"${PYTHON:-python$(<"$root/.python-version")}" -m venv "$floors/venv"
 export PATH="$floors/venv/bin:$PATH" AATMATCH_CUDA="${AATMATCH_CUDA:-0}"
 unset PYTHONPATH
 

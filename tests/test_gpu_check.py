@@ -21,7 +21,7 @@ from scripts import gpu_kit
 def check(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     options = {"device": "cuda", "timeout": 120, "commit": "abc", "methods": "pi", "minutes": 1, "data": "cifar10"}
-    return gpu_check.Check(Namespace(out=tmp_path / "gpu.json", **options), tmp_path)
+    return gpu_check.Check(Namespace(out=tmp_path / "gpu.json", workers=1, **options), tmp_path)
 
 
 def run_tests(check, monkeypatch, source):
@@ -37,11 +37,11 @@ def test_the_marker_takes_every_kind_of_gpu_test(check):
     check.pytest("-m", "gpu", "--collect-only", "tests/network/test_conv.py", "tests/ops/test_library.py")
     names = {test.partition("::")[2].partition("[")[0] for test, *_ in gpu_check.whole_lines(check.test_log)}
     assert names >= {
-        "test_each_kernel_in_16_bits",
+        "test_each_kernel",
         "test_torch_compile_takes_them_in_one_graph",
         "test_tensors_on_two_devices_are_refused",
     }
-    assert not names & {"test_each_kernel_in_float32", "test_nothing_waits_for_the_host"}
+    assert "test_nothing_waits_for_the_host" not in names
 
 
 @pytest.mark.parametrize(
@@ -80,11 +80,19 @@ def test_a_training_that_times_out_keeps_its_curve(check, monkeypatch, tmp_path)
     assert (result["steps"], result["curve"]) == (2100, {"2000": 40.0}) and "test_error" not in result
 
 
-def test_packages_that_are_missing_or_too_old_are_named(monkeypatch):
-    monkeypatch.setattr(gpu_check, "TOOLS", ["pytest>=1", "numpy>=99"])
+def test_packages_that_are_missing_are_named(monkeypatch):
+    monkeypatch.setattr(gpu_check, "TOOLS", ["numpy>=99", "no-such-tool"])
     monkeypatch.setattr(gpu_check, "TEST_IMPORTS", ["no-such-package"])
-    assert gpu_check.missing_packages(["step"]) == ["numpy>=99"]
-    assert gpu_check.missing_packages(["tests"]) == ["numpy>=99", "no-such-package"]
+    assert gpu_check.missing_packages(["step"]) == ["no-such-tool"]
+    assert gpu_check.missing_packages(["tests"]) == ["no-such-tool", "no-such-package"]
+
+
+def test_two_checks_share_a_file(check):
+    other = gpu_check.Check(check.options, check.scratch)
+    for each, name in ((check, "a"), (other, "b"), (check, "a")):
+        each.results = {"parts": {name: {}}, "accuracy": [{"method": name, "minutes": 1}]}
+        saved = each.save()
+    assert list(saved["parts"]) == [run["method"] for run in saved["accuracy"]] == ["a", "b"]
 
 
 @pytest.mark.parametrize("weak_pass", ["joint", "own"])

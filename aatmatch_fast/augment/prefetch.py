@@ -2,18 +2,15 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
 
 import torch
 
 from aatmatch_fast.host_lead import HostLead
 
-T = TypeVar("T")
-
 STEPS_AHEAD = 2
 
 
-class Prefetcher(Generic[T]):
+class Prefetcher[T]:
     """Reads the inputs of the coming steps in a thread.
 
     `job_for(step)` runs in the caller's thread, and the job that it returns in the other. A job makes no CUDA

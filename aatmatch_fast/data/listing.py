@@ -5,15 +5,13 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aatmatch_fast.data.files import DiskFiles, FileImages, Files, printable
 from aatmatch_fast.terminal import visible
-
-Content = TypeVar("Content", Files, NDArray[Any])
 
 MINUS_ONE = ("-1", "-1.0", "-1.00", "-1.000000", "-1.000000000000000000e+00", "−1")
 """As people, pandas, spreadsheets and NumPy write it."""
@@ -30,7 +28,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Listing(Generic[Content]):
+class Listing[Content: (Files, NDArray[Any])]:
     images: dict[str, Content]
     """For each of `train`, `val` and `test` that the source has."""
     labels: dict[str, Sequence[str | None]]

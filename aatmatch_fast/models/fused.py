@@ -22,8 +22,9 @@ _INSTEAD = 'Set model.fusion = "norm".'
 def fuse(network: nn.Module, level: Fusion = "auto") -> nn.Module:
     """Switch `network` to the fused kernels in place, and return it. Its parameters and keys stay the same.
 
-    "norm" fuses every `NormAct` and `MaxPool`, and a Wide ResNet's residual sums. "conv" also moves them into the convolutions of
-    its blocks of up to 128 channels, and "auto" does so in each pass that can. Subclasses are left as they are.
+    "norm" fuses every `NormAct` and `MaxPool`, and a Wide ResNet's residual sums. "conv" also moves the norms and sums
+    into the convolutions of its blocks of up to 128 channels, and "auto" does so in each pass that can. Subclasses are
+    left as they are.
     """
     if level not in _LEVELS:
         raise unknown("fusion", level, _LEVELS)

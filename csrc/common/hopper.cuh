@@ -17,6 +17,14 @@ __device__ __forceinline__ void await_earlier_kernel() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// The thread's index, read anew. What follows from it is then worked out where it is used, and is not kept in
+// registers throughout a loop.
+__device__ __forceinline__ unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // A barrier for the caller's warpgroup.
 __device__ __forceinline__ void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroup) : "memory");

@@ -15,8 +15,7 @@ struct Forward {
   using T = L::T;
   static constexpr int kSlice = std::min(L::kOut, 64);
   static constexpr int kColumns = L::kStride == 2 ? kPatch : std::min(32, 1024 / L::kIn);
-  static constexpr int kBorder = 3 - L::kStride;
-  using Input = Plane<kPatch * L::kStride + kBorder, kColumns * L::kStride + kBorder, L::kIn, L::kStride>;
+  using Input = Plane<kPatch * L::kStride, kColumns * L::kStride, L::kIn, 1, 2 - L::kStride, L::kStride>;
   static constexpr int kTapUnits = Input::kChunks * kSlice;
   static constexpr int kCommonUnits = L::kTaps * kTapUnits + sizeof(Activation<L::kIn>) / sizeof(Unit);
   static constexpr int kWarpgroups = warpgroups_that_fit(kCommonUnits, Input::kUnits);
@@ -61,10 +60,10 @@ __device__ __forceinline__ void settle_norm(const norm_act::Forward<typename L::
   Pool<float> pool{0};
   if (norm.moments) {
     pool.pivot = norm.moments[L::kIn + channel];
-#pragma unroll 11
-    for (int part = threadIdx.x / L::kIn; part < norm.parts; part += F::kThreads / L::kIn) {
-      pool.add(Moments<float>::load(norm.moments + part * 3 * L::kIn + channel, L::kIn));
-    }
+    in_batches<17>(
+        threadIdx.x / L::kIn, norm.parts, F::kThreads / L::kIn,
+        [&](int part) { return Moments<float>::load(norm.moments + (part * 3 * L::kIn + channel), L::kIn); },
+        [&](Moments<float> part, int) { pool.add(part); });
     float sums[] = {pool.count, pool.sum, pool.squares};
     add_over_block<F::kThreads, L::kIn>(sums, shared.tiles[0]);
     pool = {pool.pivot, sums[0], sums[1], sums[2]};
@@ -157,10 +156,11 @@ __global__ void __launch_bounds__(F::kThreads, 1) convolve(const __grid_constant
     const Window<L::kOut> output(p.output, corner);
     if (p.ahead & 1 && tile != first) prefetch_input(tile);
     if (p.ahead & 8 && blockIdx.x == 0) output.prefetch(p.residual, kPatch, F::kColumns);
-    const auto activation = shared.activation.template part<8>(Input::own_chunk() * 8);
-    Input::template stage<7>(
+    const Input own;
+    const auto activation = shared.activation.template part<8>(own.chunk * 8);
+    own.template stage<(Input::kTurns < 10 ? Input::kTurns : 10)>(
         plane, {p.norm.x}, Window<L::kIn>(p.input, corner, L::kStride, 1),
-        [&](const auto& x, int, int) { return activation.template of<T>(x[0], p.bend); },
+        [&](const auto& x, auto...) { return activation.template of<T>(x[0], p.bend); },
         [&] { hopper::sync_warpgroup(warpgroup); });
     if (p.ahead & 2) prefetch_input(tile + step);
     hopper::publish_shared();
@@ -168,15 +168,16 @@ __global__ void __launch_bounds__(F::kThreads, 1) convolve(const __grid_constant
 
 #pragma unroll 1
     for (int left = 0; left < F::kColumns && output.holds(0, left); left += kPatch) {
-      // Calls body(pixel, span, whether the pixel exists, its place in the output).
+      // Calls body(pixel, span, whether the pixel exists, a function that finds its words in a tensor).
       const auto for_own = [&](const auto& body) {
 #pragma unroll
         for (int pixel = 0; pixel < 2; ++pixel) {
           const int row = S::row(pixel), column = left + S::column();
 #pragma unroll
           for (int span = 0; span < S::kSpans; ++span) {
-            body(pixel, span, output.holds(row, column),
-                 output.start + (output.at(row, column) + slice + S::channel(span)));
+            body(pixel, span, output.holds(row, column), [&](auto* tensor) -> auto& {
+              return output.template at<Words>(tensor, row, column, slice + S::channel(span));
+            });
           }
         }
       };
@@ -195,29 +196,28 @@ __global__ void __launch_bounds__(F::kThreads, 1) convolve(const __grid_constant
 
       Words residual[2][S::kSpans] = {};
       if (!L::kProjects && p.residual) {
-        for_own([&](int pixel, int span, bool exists, int64_t at) {
-          if (exists) residual[pixel][span] = *reinterpret_cast<const Words*>(p.residual + at);
+        for_own([&](int pixel, int span, bool exists, const auto& in) {
+          if (exists) residual[pixel][span] = in(p.residual);
         });
       }
       multiply(Index<0>{}, Index<9>{});
       const bool fresh = __shfl_sync(~0u, statistics.count, 0) == 0;
-      for_own([&](int pixel, int span, bool exists, int64_t at) {
+      for_own([&](int pixel, int span, bool exists, const auto& in) {
         const Words value = rounded<T, S::kWords>([&](int i) {
           const float sum = sums[S::sum(pixel, span, i)];
           return L::kProjects ? sum : sum + number<T>(residual[pixel][span], i);
         });
         if (pixel == 0 && fresh) statistics.choose_pivot(span, value);
         if (!exists) return;
-        *reinterpret_cast<Words*>(p.out + at) = value;
+        in(p.out) = value;
         if (p.moments) statistics.add(span, value);
         statistics.count += span == 0;
       });
       if constexpr (L::kProjects) {
         multiply(Index<9>{}, Index<1>{});
-        for_own([&](int pixel, int span, bool exists, int64_t at) {
+        for_own([&](int pixel, int span, bool exists, const auto& in) {
           if (!exists) return;
-          *reinterpret_cast<Words*>(p.projected + at) =
-              rounded<T, S::kWords>([&](int i) { return sums[S::sum(pixel, span, i)]; });
+          in(p.projected) = rounded<T, S::kWords>([&](int i) { return sums[S::sum(pixel, span, i)]; });
         });
       }
     }

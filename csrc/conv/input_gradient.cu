@@ -22,7 +22,7 @@ struct Backward {
   static constexpr int kSlice = std::min(L::kIn, L::kProjects ? 32 : 64);
   static constexpr int kColumns = 1024 / L::kOut;
   static constexpr int kBefore = L::kStride == 1;  // The border above and to the left.
-  using Gradient = Plane<kBefore + kPatch + 1, kBefore + kColumns + 1, L::kOut>;
+  using Gradient = Plane<kPatch, kColumns, L::kOut, kBefore, 1>;
   using Projected = Plane<kPatch, kColumns, L::kOut>;
   static constexpr int kTileUnits = Gradient::kUnits + L::kProjects * Projected::kUnits;
   static constexpr int kTapUnits = kSlice / 8 * L::kOut;
@@ -57,16 +57,20 @@ struct Backward {
 template <class L, int Taps, class B = Backward<L>>
 __device__ __forceinline__ void copy_filters(Unit* to, const typename L::T* from) {
   using S = Share<B::kSlice>;
-#pragma unroll 12
-  for (unsigned i = threadIdx.x / 4; i < Taps * S::kSpans * L::kOut; i += B::kThreads / 4) {
-    const int output = i % L::kOut, span = i / L::kOut % S::kSpans, tap = i / L::kOut / S::kSpans;
-    const auto words = *reinterpret_cast<const S::Words*>(from + (output * Taps + tap) * L::kIn +
-                                                          blockIdx.x * B::kSlice + S::channel(span));
+  constexpr unsigned kOut = L::kOut, kSpans = S::kSpans;
+  const auto load = [&](unsigned i) {
+    const unsigned filter = i % kOut * Taps + i / kOut / kSpans;
+    const unsigned channel = blockIdx.x * B::kSlice + S::channel(i / kOut % kSpans);
+    return *reinterpret_cast<const S::Words*>(from + (filter * L::kIn + channel));
+  };
+  constexpr int kCount = Taps * kSpans * kOut, kStep = B::kThreads / 4;
+  in_batches<(kCount + kStep - 1) / kStep>(
+      threadIdx.x / 4, kCount, kStep, load, [&](S::Words words, unsigned i) {
 #pragma unroll
-    for (int j = 0; j < S::kWords; ++j) {
-      to[tap * B::kTapUnits + (span * S::kWords + j) * L::kOut + output].at[threadIdx.x % 4] = words.at[j];
-    }
-  }
+        for (int j = 0; j < S::kWords; ++j) {
+          to[(i / kOut * S::kWords + j) * kOut + i % kOut].at[threadIdx.x % 4] = words.at[j];
+        }
+      });
 }
 
 template <class L, class B = Backward<L>>
@@ -74,10 +78,12 @@ __device__ __forceinline__ void settle_line(const norm_act::Backward<typename L:
                                             typename B::Shared& shared) {
   const int channel = threadIdx.x % L::kOut;
   float totals[2] = {};
-#pragma unroll 11
-  for (int part = threadIdx.x / L::kOut; part < next.parts; part += B::kThreads / L::kOut) {
-    for (int kind = 0; kind < 2; ++kind) totals[kind] += next.sums[(part * 2 + kind) * L::kOut + channel];
-  }
+  const auto load = [&](int part) {
+    const float* const sums = next.sums + (part * 2 * L::kOut + channel);
+    return Pack<float, 2>{sums[0], sums[L::kOut]};
+  };
+  in_batches<22>(threadIdx.x / L::kOut, next.parts, B::kThreads / L::kOut, load,
+                 [&](Pack<float, 2> part, int) { totals[0] += part.at[0], totals[1] += part.at[1]; });
   add_over_block<B::kThreads, L::kOut>(totals, shared.tiles[0]);
   if (threadIdx.x >= L::kOut) return;
   const auto affine = Affine<float>::load(next.affine + channel, L::kOut);
@@ -100,15 +106,17 @@ __device__ __forceinline__ void stage_gradient(const B& p, typename B::Shared& s
   const auto when_free = [&] {
     hopper::sync_warpgroup(warpgroup);
     if constexpr (L::kProjects) {
-      B::Projected::copy(plane + Gradient::kUnits, p.grad_projected, Window<L::kOut>(p.output, corner));
+      typename B::Projected().copy(plane + Gradient::kUnits, p.grad_projected,
+                                   Window<L::kOut>(p.output, corner));
     }
   };
   if (!p.next.x) {
     when_free();
-    Gradient::copy(plane, p.next.grad, window);
+    Gradient().copy(plane, p.next.grad, window);
     return;
   }
-  const int channel = Gradient::own_chunk() * 8;
+  const Gradient own;
+  const int channel = own.chunk * 8;
   Line<8> line;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -117,19 +125,24 @@ __device__ __forceinline__ void stage_gradient(const B& p, typename B::Shared& s
     line.offset[i] = shared.line.offset[channel + i];
   }
   const bool keeps = p.next.grad_x && blockIdx.x == 0;
-  const auto finished = [&](const auto& units, int row, int column) {
-    const Unit grad = rounded<T, 4>([&](int i) {
+  const auto finished = [&](const auto& units, int row, int column, bool in_tile) {
+    float values[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
       const float rest = fmaf(number<T>(units[1], i), line.tilt[i], line.offset[i]);
-      return fmaf(number<T>(units[0], i), line.gain[i], rest) + number<T>(units[2], i);
-    });
-    if (keeps && unsigned(row - B::kBefore) < kPatch && unsigned(column - B::kBefore) < B::kColumns) {
-      *reinterpret_cast<Unit*>(p.next.grad_x + window.start + (window.at(row, column) + channel)) = grad;
+      values[i] = fmaf(number<T>(units[0], i), line.gain[i], rest);
     }
+    if (!L::kProjects && p.next.skip) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] += number<T>(units[2], i);
+    }
+    const Unit grad = rounded<T, 4>([&](int i) { return values[i]; });
+    if (keeps && in_tile) window.at(p.next.grad_x, row, column, channel) = grad;
     return grad;
   };
-  constexpr int kInFlight = B::kWarpgroups < 4 ? 5 : B::kSlice < 64 ? 4 : 3;
-  Gradient::template stage<kInFlight>(plane, {p.next.grad, p.next.x, p.next.skip}, window, finished,
-                                      when_free);
+  constexpr int kInFlight = L::kProjects ? 6 : B::kWarpgroups < 4 ? 5 : B::kSlice < 64 ? 4 : 3;
+  own.template stage<kInFlight>(plane, {p.next.grad, p.next.x, L::kProjects ? nullptr : p.next.skip}, window,
+                                finished, when_free);
 }
 
 template <class L, class B = Backward<L>>
@@ -179,20 +192,22 @@ __global__ void __launch_bounds__(B::kThreads, 1) convolve_back(const __grid_con
     for (int left = 0; left < B::kColumns && input.holds(0, left * kStride); left += kPatch) {
       unrolled<kStride * kStride>([&](auto kind) {
         constexpr int kDown = kind / kStride, kRight = kind % kStride;
-        // Calls body(pixel, its place in the input) for those of the thread's two that exist.
+        // Calls body(pixel, a function that finds its words in a tensor) for those of the thread's two that
+        // exist.
         const auto for_own = [&](int span, const auto& body) {
 #pragma unroll
           for (int pixel = 0; pixel < 2; ++pixel) {
             const int row = S::row(pixel) * kStride + kDown, column = (left + S::column()) * kStride + kRight;
             if (!input.holds(row, column)) continue;
-            body(pixel, input.start + (input.at(row, column) + slice + S::channel(span)));
+            body(pixel, [&](auto* tensor) -> auto& {
+              return input.template at<Words>(tensor, row, column, slice + S::channel(span));
+            });
           }
         };
         Words x[2][S::kSpans] = {};
 #pragma unroll
         for (int span = 0; span < S::kSpans; ++span) {
-          for_own(span,
-                  [&](int pixel, int64_t at) { x[pixel][span] = *reinterpret_cast<const Words*>(p.x + at); });
+          for_own(span, [&](int pixel, const auto& in) { x[pixel][span] = in(p.x); });
         }
 
         float sums[B::kSlice / 2];
@@ -220,8 +235,8 @@ __global__ void __launch_bounds__(B::kThreads, 1) convolve_back(const __grid_con
 #pragma unroll
         for (int span = 0; span < S::kSpans; ++span) {
           const auto activation = shared.activation.template part<S::kNumbers>(S::channel(span));
-          for_own(span, [&](int pixel, int64_t at) {
-            *reinterpret_cast<Words*>(p.grad_norm + at) = rounded<T, S::kWords>([&](int i) {
+          for_own(span, [&](int pixel, const auto& in) {
+            in(p.grad_norm) = rounded<T, S::kWords>([&](int i) {
               const float value = number<T>(x[pixel][span], i), sum = sums[S::sum(pixel, span, i)];
               const float grad = activation.before_bend(i, value) > 0 ? sum : sum * p.slope;
               const int own = span * S::kNumbers + i;
@@ -260,6 +275,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> input_gradient(Tensor x, Tensor affin
   AATMATCH_CHECK(unfinished || !(out || skip || next_sums || next_affine || keep),
                  "out, next_sums and next_affine go together, and skip and keep need them");
   AATMATCH_CHECK(grad_projected.has_value() == g.projects(), "grad_projected goes with a change of shape");
+  AATMATCH_CHECK(!skip || !g.projects(), "no skip connection starts after a change of shape");
   const Tensor grad_norm = norm_act::result(x, true), grad_out = g.new_output(x, keep);
   const Tensor totals = empty({unfinished ? 2 : 0, g.out}, ScalarType::Float, x);
   Tensor sums;

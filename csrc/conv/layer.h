@@ -40,9 +40,7 @@ struct Geometry {
     AATMATCH_CHECK(x.dim() == 4 && x.numel() > 0, "x must have shape [images, channels, height, width], not ",
                    describe(x.sizes()));
     AATMATCH_CHECK(step == 1 || step == 2, "the stride must be 1 or 2, not ", step);
-    const int64_t pixels = x.size(2) * x.size(3);
-    AATMATCH_CHECK(pixels * std::max({x.size(0), x.size(1), outputs}) < int64_t{1} << 30,
-                   "a batch must have under 2^30 pixels, and an image under 2^30 values");
+    AATMATCH_CHECK(x.numel() / x.size(1) < 1 << 28, "x must have under 2^28 pixels");
     images = x.size(0), in = x.size(1), out = outputs, stride = step;
     input = {static_cast<int>(x.size(2)), static_cast<int>(x.size(3))};
     output = {(input.height - 1) / stride + 1, (input.width - 1) / stride + 1};

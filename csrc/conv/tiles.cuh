@@ -63,104 +63,139 @@ struct Tiling {
   }
 };
 
+// Calls use(load(i), i) for i = first, first + step and so on below `end`, with Count loads in flight.
+template <int Count, class Load, class Use>
+__device__ __forceinline__ void in_batches(int first, int end, int step, const Load& load, const Use& use) {
+#pragma unroll 1
+  for (; first < end; first += Count * step) {
+    decltype(load(0)) loaded[Count];
+#pragma unroll
+    for (int k = 0; k < Count; ++k) loaded[k] = load(minimum(first + k * step, end - 1));
+#pragma unroll
+    for (int k = 0; k < Count; ++k) {
+      if (first + k * step < end) use(loaded[k], first + k * step);
+    }
+  }
+}
+
 // One image of a tensor with Channels channels, seen from a pixel that may lie outside it.
 template <int Channels>
 struct Window {
-  int64_t start;
   Size size;
   int y, x;
+  unsigned origin;
 
   __device__ Window(Size size, Corner corner, int stride = 1, int border = 0)
-      : start(int64_t{corner.image} * (size.height * size.width * Channels)),
-        size(size),
+      : size(size),
         y(corner.y * stride - border),
-        x(corner.x * stride - border) {}
+        x(corner.x * stride - border),
+        origin((corner.image * size.height + y) * size.width + x) {}
 
   __device__ bool holds(int row, int column) const {
-    return unsigned(y + row) < unsigned(size.height) && unsigned(x + column) < unsigned(size.width);
+    return (unsigned(y + row) < unsigned(size.height)) & (unsigned(x + column) < unsigned(size.width));
   }
-  __device__ int at(int row, int column) const { return ((y + row) * size.width + x + column) * Channels; }
+
+  // The Packed numbers that start at this channel of a pixel. One 32-bit index serves every tensor.
+  template <class Packed = Unit, class T>
+  __device__ auto& at(T* tensor, int row, int column, unsigned channel) const {
+    constexpr unsigned kNumbers = sizeof(Packed) / sizeof(T), kEach = Channels / kNumbers;
+    using Target = std::conditional_t<std::is_const_v<T>, const Packed, Packed>;
+    return reinterpret_cast<Target*>(
+        tensor)[(origin + row * size.width + column) * kEach + channel / kNumbers];
+  }
 
   template <class T>
   __device__ void prefetch(const T* tensor, int rows, int columns) const {
     const int row = threadIdx.x % kWarpgroup;
     if (!tensor || row >= rows || !holds(row, 0)) return;
-    hopper::prefetch(tensor + start + at(row, 0), minimum(columns, size.width - x) * Channels * sizeof(T));
+    hopper::prefetch(&at(tensor, row, 0, 0), minimum(columns, size.width - x) * Channels * sizeof(T));
   }
 };
 
-// Pixels in shared memory, as [row][eight channels][column]. With a stride of 2 the even columns come first.
-template <int Rows, int Columns, int Channels, int Stride = 1>
+// A tile with a border Before and After it, in shared memory as [row][eight channels][column]. With a stride
+// of 2 the even columns come first.
+template <int TileRows, int TileColumns, int Channels, int Before = 0, int After = 0, int Stride = 1>
 struct Plane {
+  static constexpr int kEdges = Before + After, kRows = TileRows + kEdges, kColumns = TileColumns + kEdges;
   static constexpr int kChunks = Channels / 8;
   // Eight threads write four chunks of two pixels at once, and with this pitch they meet different banks.
-  static constexpr int kPitch = (Columns + 1) / 4 * 4 + 2;
-  static constexpr int kRow = kChunks * kPitch, kUnits = Rows * kRow;
+  static constexpr int kPitch = (kColumns + 1) / 4 * 4 + 2;
+  static constexpr int kRow = kChunks * kPitch, kUnits = kRows * kRow;
 
-  static AATMATCH_HD constexpr int at(int row, int column, int chunk = 0) {
-    return row * kRow + chunk * kPitch + column % Stride * ((Columns + 1) / 2) + column / Stride;
+  static AATMATCH_HD constexpr int at(unsigned row, unsigned column, unsigned chunk = 0) {
+    return row * kRow + chunk * kPitch + column % Stride * (kPitch - kColumns / 2) + column / Stride;
   }
 
-  // A thread keeps to one chunk, so that its channels' numbers stay in registers.
+  // A thread keeps to one chunk, so that its channels' numbers stay in registers. It goes down one of the
+  // tile's columns, and then takes its turns at the border's.
   static constexpr int kLanes = kChunks < 4 ? kChunks : 4, kWarps = kChunks / kLanes;
-  static constexpr int kPerTurn = kWarpgroup / kChunks, kTurns = ceil_div(Rows * Columns, kPerTurn);
+  static constexpr int kPerTurn = kWarpgroup / kChunks, kRowsPerTurn = kPerTurn / TileColumns;
+  static constexpr int kTileTurns = ceil_div(kRows, kRowsPerTurn);
+  static constexpr int kTurns = kTileTurns + ceil_div(kEdges * kRows, kPerTurn);
 
-  static __device__ int own_chunk() { return threadIdx.x / 32 % kWarps * kLanes + threadIdx.x % kLanes; }
+  unsigned chunk, pixel;
 
-  // Calls body(row, column) for the thread's pixel in this turn, if it has one.
+  __device__ Plane() {
+    const unsigned thread = hopper::fresh_thread_index() % kWarpgroup;
+    chunk = thread / 32 % kWarps * kLanes + thread % kLanes;
+    pixel = thread / 32 / kWarps * (32 / kLanes) + thread % 32 / kLanes;
+  }
+
+  // Calls body(row, column, whether that is in the tile itself) if the thread has a pixel in this turn.
   template <class Body>
-  static __device__ __forceinline__ void own_pixel(int turn, const Body& body) {
-    const unsigned thread = threadIdx.x % kWarpgroup;
-    const unsigned pixel = turn * kPerTurn + thread / 32 / kWarps * (32 / kLanes) + thread % 32 / kLanes;
-    if (pixel < Rows * Columns) body(int(pixel / Columns), int(pixel % Columns));
+  __device__ __forceinline__ void in_turn(int turn, const Body& body) const {
+    if (turn < kTileTurns) {
+      const int row = turn * kRowsPerTurn + (kRowsPerTurn > 1 ? pixel / TileColumns : 0);
+      if (row < kRows) body(row, Before + pixel % TileColumns, unsigned(row - Before) < TileRows);
+    } else if constexpr (kEdges > 0) {
+      const unsigned edge = (turn - kTileTurns) * kPerTurn + pixel;
+      if (edge < kEdges * kRows) body(edge / kEdges, Before && edge % kEdges == 0 ? 0 : kColumns - 1, false);
+    }
   }
 
   // Starts a plain copy.
   template <class T, int Stored>
-  static __device__ __forceinline__ void copy(Unit* plane, const T* tensor, Window<Stored> window) {
-    const T* const image = tensor + window.start + own_chunk() * 8;
+  __device__ __forceinline__ void copy(Unit* plane, const T* tensor, Window<Stored> window) const {
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      own_pixel(turn, [&](int row, int column) {
-        const bool inside = window.holds(row, column);
-        hopper::copy_async(plane + at(row, column, own_chunk()),
-                           image + (inside ? window.at(row, column) : 0), inside);
+      in_turn(turn, [&](int row, int column, bool) {
+        hopper::copy_async(plane + at(row, column, chunk), &window.at(tensor, row, column, 8 * chunk),
+                           window.holds(row, column));
       });
     }
   }
 
-  // Writes made(units, row, column), from a unit of each tensor that is not null, and zeros outside the
-  // image. InFlight turns are loaded before one is used, and meanwhile() runs while the first ones are on
-  // their way.
+  // Writes made(units, row, column, whether in the tile), from a unit of each tensor, of which a third may be
+  // null, and zeros outside the image. The loads run InFlight turns ahead, and meanwhile() runs while the
+  // first are on their way.
   template <int InFlight, class T, int Tensors, int Stored, class Made, class Meanwhile>
-  static __device__ __forceinline__ void stage(Unit* plane, const T* const (&tensors)[Tensors],
-                                               Window<Stored> window, const Made& made,
-                                               const Meanwhile& meanwhile) {
-    constexpr int kRounds = ceil_div(kTurns, InFlight), kEach = ceil_div(kTurns, kRounds);
-    const int64_t start = window.start + own_chunk() * 8;
-#pragma unroll 1
-    for (int first = 0; first < kTurns; first += kEach) {
-      Unit units[kEach][Tensors];
+  __device__ __forceinline__ void stage(Unit* plane, const T* const (&tensors)[Tensors],
+                                        Window<Stored> window, const Made& made,
+                                        const Meanwhile& meanwhile) const {
+    Unit units[InFlight][Tensors] = {};
+    const auto load = [&](int turn) {
+      in_turn(turn, [&](int row, int column, bool) {
 #pragma unroll
-      for (int turn = 0; turn < kEach; ++turn) {
+        for (int i = 0; i < Tensors; ++i) {
+          if (!window.holds(row, column) || (i > 1 && !tensors[i])) continue;
+          units[turn % InFlight][i] = window.at(tensors[i], row, column, 8 * chunk);
+        }
+      });
+    };
 #pragma unroll
-        for (int i = 0; i < Tensors; ++i) units[turn][i] = {};
-        own_pixel(first + turn, [&](int row, int column) {
+    for (int turn = 0; turn < InFlight; ++turn) load(turn);
+    meanwhile();
 #pragma unroll
-          for (int i = 0; i < Tensors; ++i) {
-            if (!window.holds(row, column) || (i > 0 && !tensors[i])) continue;
-            units[turn][i] = *reinterpret_cast<const Unit*>(tensors[i] + start + window.at(row, column));
-          }
-        });
-      }
-      if (first == 0) meanwhile();
-#pragma unroll
-      for (int turn = 0; turn < kEach; ++turn) {
-        own_pixel(first + turn, [&](int row, int column) {
-          plane[at(row, column, own_chunk())] =
-              window.holds(row, column) ? made(units[turn], row, column) : Unit{};
-        });
-      }
+    for (int turn = 0; turn < kTurns; ++turn) {
+      in_turn(turn, [&](int row, int column, bool in_tile) {
+        Unit& place = plane[at(row, column, chunk)];
+        if (window.holds(row, column)) {
+          place = made(units[turn % InFlight], row, column, in_tile);
+        } else {
+          place = {};
+        }
+      });
+      if (turn + InFlight < kTurns) load(turn + InFlight);
     }
   }
 };

@@ -17,9 +17,9 @@ struct Learning {
   // A product has 64 rows, which with 32 outputs are those of two rows of pixels. Each makes a part of its
   // own.
   static constexpr int kStacked = 64 / kOutputs;
-  static constexpr int kRows = kPatch / L::kStride, kColumns = kPatch * kStacked, kBorder = 3 - L::kStride;
+  static constexpr int kRows = kPatch / L::kStride, kColumns = kPatch * kStacked;
   using Gradient = Plane<kRows, kColumns, kOutputs>;
-  using Input = Plane<kRows * L::kStride + kBorder, kColumns * L::kStride + kBorder, kInputs, L::kStride>;
+  using Input = Plane<kRows * L::kStride, kColumns * L::kStride, kInputs, 1, 2 - L::kStride, L::kStride>;
   static constexpr int kTileUnits = Input::kUnits + (1 + L::kProjects) * Gradient::kUnits;
   static constexpr int kWarpgroups = 3 + L::kProjects, kThreads = kWarpgroups * kWarpgroup;
   static constexpr int kNumbers = L::kOut * L::kTaps * L::kIn;
@@ -85,14 +85,14 @@ __global__ void __launch_bounds__(W::kThreads, 1) correlate(const __grid_constan
     const int tile = first + warpgroup * gridDim.y;
     const Corner corner = tile < p.tiling.count ? p.tiling[tile] : Corner{0, p.input.height + 1, 0};
     const Window<L::kOut> output(p.output, corner);
-    Gradient::copy(plane + Input::kUnits, p.grad + first_output, output);
+    Gradient().copy(plane + Input::kUnits, p.grad + first_output, output);
     if constexpr (L::kProjects) {
-      Gradient::copy(plane + Input::kUnits + Gradient::kUnits, p.grad_projected + first_output, output);
+      Gradient().copy(plane + Input::kUnits + Gradient::kUnits, p.grad_projected + first_output, output);
     }
     Activation<8> activation;
-    Input::template stage<Input::kTurns>(
+    Input().template stage<Input::kTurns>(
         plane, {p.x + first_input}, Window<L::kIn>(p.input, corner, L::kStride, 1),
-        [&](const auto& x, int, int) { return activation.template of<T>(x[0], p.bend); },
+        [&](const auto& x, auto...) { return activation.template of<T>(x[0], p.bend); },
         [&] {
           if (p.ahead && tile + step < p.tiling.count && blockIdx.x == 0) {
             const Corner next = p.tiling[tile + step];
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(W::kThreads, 1) correlate(const __grid_constan
             }
           }
           meanwhile();
-          activation = shared.activation.template part<8>(Input::own_chunk() * 8);
+          activation = shared.activation.template part<8>(Input().chunk * 8);
         });
     hopper::await_copies();
     hopper::publish_shared();
@@ -133,14 +133,15 @@ __global__ void __launch_bounds__(W::kThreads, 1) correlate(const __grid_constan
   }
 }
 
-constexpr int kAdders = 8;  // Warps, which share a block's parts.
+constexpr int kMostAdders = 32, kPartsEach = 9;
 
-// A block adds up 128 numbers.
+// A block adds up 128 numbers, and its warps share the parts.
 template <class T>
-__global__ void __launch_bounds__(kAdders * 32)
+__global__ void __launch_bounds__(kMostAdders * 32)
     add_parts(const Pack<float, 4>* parts, int count, Pack<uint32_t, 2>* square, int square_blocks,
               Pack<uint32_t, 2>* projection) {
-  __shared__ Pack<float, 4> of_warp[kAdders][32];
+  __shared__ Pack<float, 4> of_warp[kMostAdders][32];
+  const int adders = blockDim.x / 32;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, block = blockIdx.x;
   hopper::await_earlier_kernel();
   Pack<float, 4> sum{};
@@ -148,12 +149,13 @@ __global__ void __launch_bounds__(kAdders * 32)
 #pragma unroll
     for (int i = 0; i < 4; ++i) sum.at[i] += part.at[i];
   };
-#pragma unroll 8
-  for (int part = warp; part < count; part += kAdders) add(parts[(part * gridDim.x + block) * 32 + lane]);
+  in_batches<kPartsEach>(
+      warp, count, adders, [&](int part) { return parts[(part * gridDim.x + block) * 32 + lane]; },
+      [&](Pack<float, 4> part, int) { add(part); });
   of_warp[warp][lane] = sum;
   __syncthreads();
   if (warp > 0) return;
-  for (int other = 1; other < kAdders; ++other) add(of_warp[other][lane]);
+  for (int other = 1; other < adders; ++other) add(of_warp[other][lane]);
   auto* const to = block < square_blocks ? square + block * 32 : projection + (block - square_blocks) * 32;
   to[lane] = rounded<T, 2>([&](int i) { return sum.at[i]; });
 }
@@ -186,8 +188,9 @@ std::tuple<Tensor, Tensor> weight_gradient(Tensor x, Tensor affine, double slope
     p.parts = write<float>(parts);
     hopper::launch(correlate<L>, x,
                    {dim3(W::kSlices, blocks), dim3(W::kThreads), sizeof(typename W::Shared), g.early}, p);
+    const int adders = std::min<int>(ceil_div(parts.size(0), kPartsEach), kMostAdders);
     using Rounded = Pack<uint32_t, 2>;
-    aatmatch::launch(add_parts<T>, x, {dim3(W::kNumbers / 128), dim3(kAdders * 32), 0, knob("EARLY", 1) > 0},
+    aatmatch::launch(add_parts<T>, x, {dim3(W::kNumbers / 128), dim3(adders * 32), 0, knob("EARLY", 1) > 0},
                      reinterpret_cast<const Pack<float, 4>*>(p.parts), blocks * W::kStacked,
                      reinterpret_cast<Rounded*>(write<T>(square)), 9 * L::kOut * L::kIn / 128,
                      reinterpret_cast<Rounded*>(write<T>(projection)));

@@ -130,7 +130,7 @@ def test_many_tiles_a_warpgroup(hopper):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_the_next_norms_backward(hopper, shape, batch_statistics):
     case = Case(shape, (2, 18, 35) if hopper.type == "cuda" else (1, 9 * shape[2], 3), hopper)
-    stored, grad = case.other + 3, case.grad + 1
+    stored, grad, skip = case.other + 3, case.grad + 1, None if case.projects else case.skip
     out = stored.double().requires_grad_()
     weight, bias = (torch.randn(shape[1], device=hopper).double().requires_grad_() for _ in range(2))
     variance, mean = torch.var_mean(out.detach(), (0, 2, 3), correction=0)
@@ -140,8 +140,9 @@ def test_the_next_norms_backward(hopper, shape, batch_statistics):
     affine, totals = torch.stack([mean, inverse, inverse * weight, bias]).detach().float(), torch.stack(totals)
 
     sums = torch.stack([totals / 4, totals * 3 / 4]).float()
-    grad_norm, _, *others = case.backward(case.forward()[3], grad, stored, case.skip, sums, affine, batch_statistics)
-    exact = case.exact(grad_out + case.skip)["grad_norm"], grad_out + case.skip, totals
+    grad_norm, _, *others = case.backward(case.forward()[3], grad, stored, skip, sums, affine, batch_statistics)
+    grad_out += 0 if skip is None else skip
+    exact = case.exact(grad_out)["grad_norm"], grad_out, totals
     assert_within(dict(enumerate([grad_norm, *others])), dict(enumerate(exact)), torch.finfo(torch.float16).eps)
 
 

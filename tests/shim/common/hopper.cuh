@@ -11,6 +11,7 @@ inline uint32_t shared_address(const void* pointer) {
 }
 
 inline void await_earlier_kernel() {}
+inline unsigned fresh_thread_index() { return threadIdx.x; }
 inline void sync_warpgroup(int) { shim::warpgroup_barrier(); }
 
 inline void copy_async(Unit* to, const void* from, bool wanted) {
