@@ -4,15 +4,13 @@ import atexit
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from aatmatch_fast.errors import InputError, TrainingError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Ranks:
             dist.all_reduce(values)
             values /= self.count
 
-    def from_first(self, work: Callable[[], T]) -> T:
+    def from_first[T](self, work: Callable[[], T]) -> T:
         """Do the work on rank 0 alone. Every rank gets its result, or its error if that is one to report."""
         if self.count == 1:
             return work()
@@ -71,7 +69,7 @@ class Ranks:
             raise outcome[1]
         return outcome[0]
 
-    def collect(self, value: T) -> list[T]:
+    def collect[T](self, value: T) -> list[T]:
         """Every rank's Python value. This waits for the others, so it has no place in a step."""
         values: list[Any] = [value] * self.count
         if self.count > 1:

@@ -10,6 +10,9 @@ from aatmatch_fast.cli import main
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# The hub's client overflows on a timeout of more than 24 days, which the environment may ask for.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
+
 # The parity bounds are for true float32.
 torch.backends.cudnn.allow_tf32 = False
 torch.backends.cuda.matmul.allow_tf32 = False

@@ -69,7 +69,7 @@ class Cache:
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         """Each has its own connection, so the file may be deleted at any time."""
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with closing(sqlite3.connect(self.path, _WAIT_SECONDS, isolation_level=None)) as database, database:
+        with closing(sqlite3.connect(self.path, timeout=_WAIT_SECONDS, isolation_level=None)) as database, database:
             database.executescript(_SCHEMA)
             database.execute("BEGIN IMMEDIATE")
             yield database

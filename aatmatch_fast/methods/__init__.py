@@ -1,7 +1,6 @@
 """The training methods, by name."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from aatmatch_fast.errors import InputError, unknown
 from aatmatch_fast.methods.aatmatch import AatMatch
@@ -55,10 +54,8 @@ METHODS: dict[str, type[Method]] = {
 DEFAULT = MethodSettings().name
 _BUILT_IN = frozenset(METHODS)
 
-M = TypeVar("M", bound=type[Method])
 
-
-def register(name: str) -> Callable[[M], M]:
+def register[M: type[Method]](name: str) -> Callable[[M], M]:
     """A class decorator that lets settings name your own method. Settings themselves never import code."""
     if name in _BUILT_IN:
         raise InputError(f"{name} is a built-in method. Give yours another name.")

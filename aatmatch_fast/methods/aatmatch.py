@@ -64,18 +64,21 @@ class AatMatch(Method):
     def forward(self, batch: Batch, context: Context) -> Losses:
         settings, ops, ranks, count = self.settings, context.ops, context.ranks, len(batch.labels)
 
-        # Eq. 2, 3: the momentum model (Eq. 1, which the trainer applies) judges how well each class is learned.
-        judged = context.momentum_model(batch.unlabeled[0])
-        self.curriculum.update(ranks.gather(judged), ranks.gather(batch.index), ops.update_class_counts)
-        thresholds, step_sizes = self.curriculum()
-
-        # A pass of the weak views' own is the attack's first one too.
+        # The first passes do not depend on each other. One of the weak views' own is the attack's first one too.
         clean = batch.images[: count + len(batch.index)]
+        judged = context.beside(partial(context.momentum_model, batch.unlabeled[0]))
         made, first_gradient = judged if context.weak_pass == "momentum" else None, None
         if self.attacks and context.weak_pass == "own":
             logits, first_gradient = context.traced(clean)
-            made = logits[count:]
-        labeled, weak, strong = student_views(batch, context, made)
+            made = partial(logits.narrow, 0, count, len(batch.index))
+        views = context.beside(partial(student_views, batch, context, made))
+        if self.attacks and first_gradient is None:
+            first_gradient = context.traced(clean, update_statistics=False)[1]
+        labeled, weak, strong = views()
+
+        # Eq. 2, 3: the momentum model (Eq. 1, which the trainer applies) judges how well each class is learned.
+        self.curriculum.update(ranks.gather(judged()), ranks.gather(batch.index), ops.update_class_counts)
+        thresholds, step_sizes = self.curriculum()
 
         # Eq. 4, 9, 10, 13: pseudo-labels from the weak view, masked and weighted by their confidence.
         predicted = weak.softmax(1)

@@ -12,6 +12,7 @@ from aatmatch_fast import torch_private
 from aatmatch_fast.models.classifier import Classifier
 from aatmatch_fast.models.probe import head_input
 from aatmatch_fast.ranks import Ranks
+from aatmatch_fast.streams import Branches, Results, at_once
 
 Loss = Callable[[Tensor], Tensor]
 """From logits to a scalar."""
@@ -40,6 +41,14 @@ class Context:
     """The pass that the pool's weak views get, as `train.weak_pass` names it. `rows.student_views` sees to it."""
     _lend: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext
     _run: Callable[..., Tensor] = joined
+    _branches: Branches | None = None
+
+    def beside[T: Results](self, passes: Callable[[], T]) -> Callable[[], T]:
+        """Start passes that a GPU may run beside what follows, and give a function that waits for their result.
+
+        That must be called. Until then, no other pass of the same model may update its statistics.
+        """
+        return self._branches.start(passes) if self._branches else at_once(passes)
 
     def student(self, images: Tensor, *more: Tensor, update_statistics: bool = True) -> Tensor:
         """Logits in training mode, of all these rows in one pass. One pass a step should update batch norm."""

@@ -1,5 +1,8 @@
 """Finding one's way among the rows of a batch."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -12,10 +15,12 @@ def by_view(outputs: Tensor, batch: Batch) -> tuple[Tensor, ...]:
     return outputs.split([len(view) for view in (*batch.labeled, *batch.unlabeled)])
 
 
-def student_views(batch: Batch, context: Context, weak: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def student_views(
+    batch: Batch, context: Context, weak: Callable[[], Tensor] | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The student's logits for the labeled view, those of the pool's weak view, detached, and its strong view's.
 
-    `weak` are that view's logits, if its pass has been made. A pass of the student on it updates the running
+    `weak` gives that view's logits, if its pass has been started. A pass of the student on it updates the running
     statistics, since its images are the most like those that the model will be asked about.
     """
     if context.weak_pass == "joint":
@@ -24,9 +29,9 @@ def student_views(batch: Batch, context: Context, weak: Tensor | None = None) ->
     own = context.weak_pass == "own"
     if weak is None:
         with torch.no_grad():
-            weak = (context.student if own else context.momentum_model)(batch.unlabeled[0])
+            weak = context.beside(partial(context.student if own else context.momentum_model, batch.unlabeled[0]))
     logits = context.student(batch.labeled[0], batch.unlabeled[1], update_statistics=not own)
-    return logits[: len(batch.labels)], weak, logits[len(batch.labels) :]
+    return logits[: len(batch.labels)], weak(), logits[len(batch.labels) :]
 
 
 def last_rows(index: Tensor, preferred: Tensor | bool = True) -> Tensor:

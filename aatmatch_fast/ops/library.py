@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -10,7 +10,6 @@ from aatmatch_fast.errors import InputError
 
 PATH = Path(__file__).with_name("libaatmatch.so")
 
-F = TypeVar("F", bound=Callable[..., Any])
 
 registrations = torch.library.Library("aatmatch", "IMPL")
 waiting: list[Callable[[], object]] | None = []
@@ -48,7 +47,7 @@ def when_loaded(register: Callable[[], object]) -> None:
         waiting.append(register)
 
 
-def fake(name: str) -> Callable[[F], F]:
+def fake[F: Callable[..., Any]](name: str) -> Callable[[F], F]:
     """Decorates the function that gives the shapes of an op's results."""
 
     def note(function: F) -> F:

@@ -10,7 +10,7 @@ from aatmatch_fast import torch_private
 from aatmatch_fast.config.optimizer import OptimizerSettings
 from aatmatch_fast.ops.fused_update import fused_update
 from aatmatch_fast.ranks import Ranks
-from aatmatch_fast.streams import side_by_side
+from aatmatch_fast.streams import Branches
 from aatmatch_fast.training.flat_buffer import FlatBuffer
 from aatmatch_fast.training.muon import muon_direction
 from aatmatch_fast.training.update import averaged_pairs, decays, initial_state, optimiser_of, trainable
@@ -56,8 +56,9 @@ class FusedUpdate:
         for (optimiser, factor), parameters in self._groups.items():
             own = {parameter: given[parameter] for parameter in parameters if parameter in given}
             if optimiser == "muon":
-                tasks = [partial(self._muon, *pair) for pair in own.items()]
-                own = dict(zip(own, side_by_side(lr.device, tasks), strict=True))
+                branches = Branches(lr.device)
+                directions = {p: branches.start(partial(self._muon, p, gradient)) for p, gradient in own.items()}
+                own = {parameter: direction() for parameter, direction in directions.items()}
             if own or only_averaged:
                 self._apply(self._rule(optimiser), own, only_averaged, lr if factor == 1 else lr * factor, momentum)
                 only_averaged = []

@@ -20,6 +20,7 @@ from aatmatch_fast.methods import Context, Task
 from aatmatch_fast.models.classifier import Classifier
 from aatmatch_fast.models.fused import is_fused
 from aatmatch_fast.ranks import Ranks
+from aatmatch_fast.streams import Branches
 from aatmatch_fast.training.frozen_part import FrozenPart
 from aatmatch_fast.training.fused_update import FusedUpdate
 from aatmatch_fast.training.hidden_labels import HiddenLabels
@@ -79,7 +80,8 @@ class Step:
         new = {parameter for module in (*heads, self.method) for parameter in module.parameters()}
         update = FusedUpdate if self._fast else PlainUpdate
         self.update: Update = update(self.student, self.momentum_model, self.method, settings.optimizer, ranks, new)
-        lent = [self.student, self.momentum_model] if self._fast and is_fused(settings.model) else []
+        self._built_in = self._fast and is_fused(settings.model)
+        lent = [self.student, self.momentum_model] if self._built_in else []
         self._lender = Lender(lent, parameters, train.precision == "bf16")
         self.meter = Meter(device, ranks)
         self._hidden = None if hidden is None else HiddenLabels(hidden, device)
@@ -105,6 +107,8 @@ class Step:
         context, batch = replace(self.context(), _lend=self._lender.lend), self.feed.batch(self.number)
         if self._fast and (cut := self.student.cut) and cut.clean:
             context = replace(context, _run=FrozenPart(cut, self.momentum_model, batch, self.method.attacks))
+        if self._built_in:  # Other networks may write to their own state in any pass.
+            context = replace(context, _branches=Branches(self.device))
         with torch.enable_grad():
             losses = self.method(batch, context)
             loss = torch.stack(list(losses.terms.values())).sum()

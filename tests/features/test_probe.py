@@ -75,6 +75,7 @@ def test_a_module_without_a_last_layer_is_refused(body):
 
 @torch.no_grad()
 def test_the_head_reads_each_part_centred_and_at_length_one():
+    torch.manual_seed(0)
     probe = probe_on(vit())
     parts = (probe.features(IMAGES) - probe.centre).view(3, 3, -1).numpy()
     units = (parts / np.linalg.norm(parts, axis=2, keepdims=True)).reshape(3, -1)

@@ -79,8 +79,8 @@ def test_what_is_no_longer_said_counts_too(source, tmp_path):
     train(Config(source, steps=2, lr=0.1, seed=0), tmp_path / "run", quiet=True)
     assert train(Config(source, steps=2, lr=0.1, mu=3), tmp_path / "run", quiet=True).steps == 2
     for options, cause in [
-        ({"steps": 2}, r"optimizer\.lr was 0\.1 and is now 0\.01"),
-        ({"lr": 0.1}, r"train\.steps was 2 and is now 1000"),
+        ({"steps": 2}, r"optimizer\.lr was 0\.1 and is now 0\.02"),
+        ({"lr": 0.1}, r"train\.steps was 2 and is now 500"),
         ({"steps": 2, "lr": 0.1, "recipe": "cifar10"}, "balance_classes was True"),
     ]:
         with pytest.raises(InputError, match=cause):
