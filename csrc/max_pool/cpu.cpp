@@ -5,20 +5,46 @@
 namespace aatmatch::max_pool {
 namespace {
 
-struct Cpu {
-  static constexpr int kPackBytes = 64;
+template <class T, class Body>
+void for_windows(const Params<T>& p, const Body& body) {
+  parallel_for(p.windows, grain_for(4 * p.channels), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const Window window(p, i);
+      body(window, p.from, p.to, p.places + window.pooled, int64_t{p.channels});
+    }
+  });
+}
 
-  template <class Direction, int N, class T>
-  static void run(const Tensor&, const Params<T>& params) {
-    parallel_for(params.windows, grain_for(4 * params.channels), [&](int64_t begin, int64_t end) {
-      const Params<T> p = params;  // A copy, which the stores cannot alias.
-      for (int64_t i = begin; i < end; ++i) {
-        const Window window(p, i);
-        for (int64_t channel = 0; channel < p.channels; channel += N) {
-          Direction::template run<N>(p, window, channel);
-        }
+struct Cpu {
+  template <class T>
+  static void forward(const Tensor&, const Params<T>& p) {
+    for_windows(p, [](const Window& window, const T* x, T* out, uint8_t* places, int64_t channels) {
+      const T *a = x + window.corners[0], *b = x + window.corners[1];
+      const T *c = x + window.corners[2], *d = x + window.corners[3];
+      out += window.pooled;
+#pragma GCC ivdep
+      for (int64_t j = 0; j < channels; ++j) {
+        const auto [value, place] = largest_of(widen(a[j]), widen(b[j]), widen(c[j]), widen(d[j]));
+        out[j] = narrow<T>(value), places[j] = place;
       }
     });
+  }
+
+  template <class T>
+  static void backward(const Tensor&, const Params<T>& p) {
+    for_windows(p,
+                [](const Window& window, const T* grad, T* grad_x, const uint8_t* places, int64_t channels) {
+                  grad += window.pooled;
+                  for (int corner = 0; corner < 4; ++corner) {
+                    if (!window.has(corner)) continue;
+                    T* const to = grad_x + window.corners[corner];
+#pragma GCC ivdep
+                    for (int64_t j = 0; j < channels; ++j) {
+                      const T value = grad[j];
+                      to[j] = places[j] == corner ? value : T{};
+                    }
+                  }
+                });
   }
 };
 

@@ -2,6 +2,8 @@
 // backward pass needs only the place of each maximum, which takes a byte.
 #pragma once
 
+#include <limits>
+
 #include "common/numeric.h"
 
 namespace aatmatch::max_pool {
@@ -25,46 +27,38 @@ struct Window {
     const uint32_t y = row % down * 2, x = window % across * 2;
     tall = y + 1 < p.height, wide = x + 1 < p.width;
     const int64_t first = (int64_t{row / down} * p.height + y) * p.width + x;
-    for (int i = 0; i < 4; ++i) corners[i] = (first + (tall && i / 2) * p.width + (wide && i % 2)) * p.channels;
+    for (int i = 0; i < 4; ++i)
+      corners[i] = (first + (tall && i / 2) * p.width + (wide && i % 2)) * p.channels;
   }
+
+  AATMATCH_HD bool has(int corner) const { return (corner < 2 || tall) && (corner % 2 == 0 || wide); }
 };
 
-// As in torch, the first of equal numbers wins, and a NaN beats any.
-struct Forward {
-  template <int N, class T>
-  static AATMATCH_HD void run(const Params<T>& p, const Window& window, int64_t channel) {
-    Pack<T, N> corners[4], best;
-    Pack<uint8_t, N> places;
-    for (int i = 0; i < 4; ++i) {
-      corners[i] = *reinterpret_cast<const Pack<T, N>*>(p.from + window.corners[i] + channel);
-    }
-    for (int j = 0; j < N; ++j) {
-      Wide<T> largest = widen(corners[0].at[j]);
-      int place = 0;
-      for (int i = 1; i < 4; ++i) {
-        const Wide<T> value = widen(corners[i].at[j]);
-        const bool wins = !(value <= largest) & (largest == largest);
-        largest = wins ? value : largest, place = wins ? i : place;
-      }
-      best.at[j] = narrow<T>(largest), places.at[j] = place;
-    }
-    *reinterpret_cast<Pack<T, N>*>(p.to + window.pooled + channel) = best;
-    *reinterpret_cast<Pack<uint8_t, N>*>(p.places + window.pooled + channel) = places;
-  }
+template <class Real>
+struct Largest {
+  Real value;
+  int place;
 };
 
-struct Backward {
-  template <int N, class T>
-  static AATMATCH_HD void run(const Params<T>& p, const Window& window, int64_t channel) {
-    const auto grad = *reinterpret_cast<const Pack<T, N>*>(p.from + window.pooled + channel);
-    const auto places = *reinterpret_cast<const Pack<uint8_t, N>*>(p.places + window.pooled + channel);
-    for (int i = 0; i < 4; ++i) {
-      if ((i / 2 && !window.tall) || (i % 2 && !window.wide)) continue;
-      Pack<T, N> routed;
-      for (int j = 0; j < N; ++j) routed.at[j] = places.at[j] == i ? grad.at[j] : T{};
-      *reinterpret_cast<Pack<T, N>*>(p.to + window.corners[i] + channel) = routed;
-    }
-  }
-};
+// As in torch, the first of equal numbers wins, and a NaN beats any. The numbers are compared as integers of
+// the same order, since GCC turns nested tests for NaN into branches.
+template <class Real>
+AATMATCH_HD Largest<Real> largest_of(Real a, Real b, Real c, Real d) {
+  using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
+  const auto rank = [](Real value) {
+    const Bits bits = bit_cast<Bits>(value), sign = bits >> (8 * sizeof(Bits) - 1);
+    constexpr Bits kTop = std::numeric_limits<Bits>::max();
+    return value != value ? kTop : ((bits & kTop) ^ sign) - sign;
+  };
+  Bits best = rank(a), bits = bit_cast<Bits>(a), place = 0;
+  const auto meet = [&](Real value, Bits its_place) {
+    const Bits wins = -Bits{rank(value) > best};
+    best ^= (best ^ rank(value)) & wins;
+    bits ^= (bits ^ bit_cast<Bits>(value)) & wins;
+    place ^= (place ^ its_place) & wins;
+  };
+  meet(b, 1), meet(c, 2), meet(d, 3);
+  return {bit_cast<Real>(bits), static_cast<int>(place)};
+}
 
 }  // namespace aatmatch::max_pool

@@ -1,4 +1,4 @@
-// Checks the arguments, allocates the results and hands both to a device's Kernel::run.
+// Checks the arguments, allocates the results and hands both to a device's Kernel.
 #pragma once
 
 #include <array>
@@ -19,26 +19,20 @@ inline std::array<int64_t, 4> pooled_shape(Sizes shape) {
   return {shape[0], shape[1], (shape[2] + 1) / 2, (shape[3] + 1) / 2};
 }
 
-template <class Kernel, class Direction>
-void run(const Tensor& from, const Tensor& to, const Tensor& places, Sizes shape) {
-  dispatch_floats(from, "x", [&]<class T>(T) {
-    const auto size = [&](int dimension) { return static_cast<uint32_t>(shape[dimension]); };
-    const Params<T> p{read<T>(from), write<T>(to), write<uint8_t>(places), places.numel() / shape[1],
-                      size(2),       size(3),      size(1)};
-    constexpr int kPack = Kernel::kPackBytes / sizeof(T);
-    if (p.channels % kPack == 0 && aligned_for<Pack<T, kPack>>(p.from, p.to, p.places)) {
-      Kernel::template run<Direction, kPack>(from, p);
-    } else {
-      Kernel::template run<Direction, 1>(from, p);
-    }
-  });
+template <class T>
+Params<T> params(const Tensor& from, const Tensor& to, const Tensor& places, Sizes shape) {
+  const auto size = [&](int dimension) { return static_cast<uint32_t>(shape[dimension]); };
+  return {read<T>(from), write<T>(to), write<uint8_t>(places), places.numel() / shape[1], size(2),
+          size(3),       size(1)};
 }
 
 template <class Kernel>
 std::tuple<Tensor, Tensor> forward(Tensor x) {
   const auto shape = pooled_shape(x.sizes());
-  const Tensor out = empty(shape, x.scalar_type(), x, kLayout), places = empty(shape, ScalarType::Byte, x, kLayout);
-  run<Kernel, Forward>(dense(x, kLayout), out, places, x.sizes());
+  const Tensor out = empty(shape, x.scalar_type(), x, kLayout),
+               places = empty(shape, ScalarType::Byte, x, kLayout);
+  x = dense(x, kLayout);
+  dispatch_floats(x, "x", [&]<class T>(T) { Kernel::forward(x, params<T>(x, out, places, x.sizes())); });
   return {out, places};
 }
 
@@ -49,7 +43,9 @@ Tensor backward(Tensor grad, Tensor places, int64_t height, int64_t width) {
   check_shape(grad, "grad", pooled_shape(shape));
   check_tensor(places, "places", grad.sizes(), ScalarType::Byte, grad);
   const Tensor grad_x = empty(shape, grad.scalar_type(), grad, kLayout);
-  run<Kernel, Backward>(dense(grad, kLayout), grad_x, dense(places, kLayout), shape);
+  grad = dense(grad, kLayout), places = dense(places, kLayout);
+  dispatch_floats(grad, "grad",
+                  [&]<class T>(T) { Kernel::backward(grad, params<T>(grad, grad_x, places, shape)); });
   return grad_x;
 }
 
