@@ -39,7 +39,6 @@ struct Forward {
   Size input, output;
   Tiling<kPatch, kColumns> tiling;
   float bend;
-  int ahead;
 };
 
 template <class L, int Taps, class F = Forward<L>>
@@ -132,16 +131,10 @@ __global__ void __launch_bounds__(F::kThreads, 1) convolve(const __grid_constant
   auto& shared = *dynamic_shared<typename F::Shared>();
   const int warpgroup = own_warpgroup(), slice = blockIdx.x * F::kSlice;
   const int first = warpgroup * gridDim.y + blockIdx.y, step = F::kWarpgroups * gridDim.y;
-  const auto prefetch_input = [&](int tile) {
-    if (tile >= p.tiling.count || blockIdx.x > 0) return;
-    const Window<L::kIn> window(p.input, p.tiling[tile], L::kStride);
-    window.prefetch(p.norm.x, kPatch * L::kStride, F::kColumns * L::kStride);
-  };
 
   copy_filters<L, 9>(shared.filters, p.filters.square);
   if constexpr (L::kProjects) copy_filters<L, 1>(shared.filters + 9 * F::kTapUnits, p.filters.projection);
   hopper::await_earlier_kernel();
-  if (p.ahead & 4) prefetch_input(first);
   settle_norm<L>(p.norm, shared);
   hopper::await_copies();
   hopper::publish_shared();
@@ -154,15 +147,14 @@ __global__ void __launch_bounds__(F::kThreads, 1) convolve(const __grid_constant
   for (int tile = first; tile < p.tiling.count; tile += step) {
     const Corner corner = p.tiling[tile];
     const Window<L::kOut> output(p.output, corner);
-    if (p.ahead & 1 && tile != first) prefetch_input(tile);
-    if (p.ahead & 8 && blockIdx.x == 0) output.prefetch(p.residual, kPatch, F::kColumns);
+
+    if (blockIdx.x == 0) output.prefetch(p.residual, kPatch, F::kColumns);
     const Input own;
     const auto activation = shared.activation.template part<8>(own.chunk * 8);
     own.template stage<(Input::kTurns < 10 ? Input::kTurns : 10)>(
         plane, {p.norm.x}, Window<L::kIn>(p.input, corner, L::kStride, 1),
         [&](const auto& x, auto...) { return activation.template of<T>(x[0], p.bend); },
         [&] { hopper::sync_warpgroup(warpgroup); });
-    if (p.ahead & 2) prefetch_input(tile + step);
     hopper::publish_shared();
     hopper::sync_warpgroup(warpgroup);
 
@@ -249,8 +241,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward(Tensor x, Optional moments, T
         .input = g.input,
         .output = g.output,
         .tiling = decltype(F::tiling)(g),
-        .bend = bend_of(slope),
-        .ahead = knob("AHEAD_F", 13)};
+        .bend = bend_of(slope)};
     p.norm.x = packed<T>(x, "x", x.sizes(), x);
     if (moments) norm_act::give_moments(p.norm, *moments, x);
     constexpr int kSlices = L::kOut / F::kSlice;

@@ -51,7 +51,6 @@ struct Backward {
   Size input, output;
   Tiling<kPatch, kColumns> tiling;
   float slope;
-  int ahead;
 };
 
 template <class L, int Taps, class B = Backward<L>>
@@ -154,16 +153,10 @@ __global__ void __launch_bounds__(B::kThreads, 1) convolve_back(const __grid_con
   auto& shared = *dynamic_shared<typename B::Shared>();
   const int warpgroup = own_warpgroup(), slice = blockIdx.x * B::kSlice;
   const int first = warpgroup * gridDim.y + blockIdx.y, step = B::kWarpgroups * gridDim.y;
-  const auto prefetch_gradient = [&](int tile) {
-    if (tile >= p.tiling.count || blockIdx.x > 0) return;
-    const Window<L::kOut> window(p.output, p.tiling[tile]);
-    for (const T* tensor : {p.next.grad, p.next.x, p.next.skip}) window.prefetch(tensor, kPatch, B::kColumns);
-  };
 
   copy_filters<L, 9>(shared.filters, p.filters.square);
   if constexpr (L::kProjects) copy_filters<L, 1>(shared.filters + 9 * B::kTapUnits, p.filters.projection);
   hopper::await_earlier_kernel();
-  if (p.ahead & 4) prefetch_gradient(first);
   Affine<float> affine{};
   if (threadIdx.x < B::kSlice) affine = Affine<float>::load(p.affine + slice + threadIdx.x, L::kIn);
   if (p.next.x) settle_line<L>(p.next, shared);
@@ -180,10 +173,13 @@ __global__ void __launch_bounds__(B::kThreads, 1) convolve_back(const __grid_con
   for (int tile = first; tile < p.tiling.count; tile += step) {
     const Corner corner = p.tiling[tile];
     const Window<L::kIn> input(p.input, corner, kStride);
-    if (p.ahead & 1 && tile != first) prefetch_gradient(tile);
-    if (p.ahead & 8 && blockIdx.x == 0) input.prefetch(p.x, kPatch * kStride, B::kColumns * kStride);
+    if (blockIdx.x == 0) {  // The registers have room for only a few of a tile's loads at a time.
+      const Window<L::kOut> output(p.output, corner);
+      for (const T* tensor : {p.next.grad, p.next.x, p.next.skip})
+        output.prefetch(tensor, kPatch, B::kColumns);
+      input.prefetch(p.x, kPatch * kStride, B::kColumns * kStride);
+    }
     stage_gradient<L>(p, shared, warpgroup, corner);
-    if (p.ahead & 2) prefetch_gradient(tile + step);
     hopper::await_copies();
     hopper::publish_shared();
     hopper::sync_warpgroup(warpgroup);
@@ -292,8 +288,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> input_gradient(Tensor x, Tensor affin
         .input = g.input,
         .output = g.output,
         .tiling = decltype(B::tiling)(g),
-        .slope = checked_slope(slope),
-        .ahead = knob("AHEAD_B", 13)};
+        .slope = checked_slope(slope)};
     p.next.grad = like_output<T>(grad, "grad", g, x);
     if (unfinished) {
       p.next.x = like_output<T>(out, "out", g, x);

@@ -17,11 +17,6 @@ struct Layer {
   static constexpr int kTaps = 9 + kProjects;
 };
 
-inline int knob(const char* name, int usual) {
-  const char* value = getenv(name);
-  return value ? atoi(value) : usual;
-}
-
 struct Size {
   int height, width;
 };
@@ -36,7 +31,7 @@ struct Geometry {
   bool reversed, early;
 
   Geometry(const Tensor& x, int64_t outputs, int64_t step, int64_t place)
-      : reversed(place % 2 && knob("REVERSE", 1)), early(place > 0 && knob("EARLY", 1)) {
+      : reversed(place % 2), early(place > 0) {
     AATMATCH_CHECK(x.dim() == 4 && x.numel() > 0, "x must have shape [images, channels, height, width], not ",
                    describe(x.sizes()));
     AATMATCH_CHECK(step == 1 || step == 2, "the stride must be 1 or 2, not ", step);

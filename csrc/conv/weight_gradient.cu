@@ -37,7 +37,6 @@ struct Learning {
   Size input, output;
   Tiling<kRows, kColumns> tiling;
   float slope, bend;
-  int ahead;
 };
 
 template <class L, class W = Learning<L>>
@@ -94,7 +93,7 @@ __global__ void __launch_bounds__(W::kThreads, 1) correlate(const __grid_constan
         plane, {p.x + first_input}, Window<L::kIn>(p.input, corner, L::kStride, 1),
         [&](const auto& x, auto...) { return activation.template of<T>(x[0], p.bend); },
         [&] {
-          if (p.ahead && tile + step < p.tiling.count && blockIdx.x == 0) {
+          if (tile + step < p.tiling.count && blockIdx.x == 0) {
             const Corner next = p.tiling[tile + step];
             const Window<L::kIn> input(p.input, next, L::kStride);
             input.prefetch(p.x, W::kRows * L::kStride, W::kColumns * L::kStride);
@@ -179,8 +178,7 @@ std::tuple<Tensor, Tensor> weight_gradient(Tensor x, Tensor affine, double slope
         .output = g.output,
         .tiling = decltype(W::tiling)(g),
         .slope = checked_slope(slope),
-        .bend = bend_of(slope),
-        .ahead = knob("AHEAD_W", 1)};
+        .bend = bend_of(slope)};
     const int rounds =
         ceil_div(p.tiling.count, W::kWarpgroups * std::max(multiprocessors(x) / W::kSlices, 1));
     const int blocks = ceil_div(p.tiling.count, W::kWarpgroups * rounds);
@@ -190,7 +188,7 @@ std::tuple<Tensor, Tensor> weight_gradient(Tensor x, Tensor affine, double slope
                    {dim3(W::kSlices, blocks), dim3(W::kThreads), sizeof(typename W::Shared), g.early}, p);
     const int adders = std::min<int>(ceil_div(parts.size(0), kPartsEach), kMostAdders);
     using Rounded = Pack<uint32_t, 2>;
-    aatmatch::launch(add_parts<T>, x, {dim3(W::kNumbers / 128), dim3(adders * 32), 0, knob("EARLY", 1) > 0},
+    aatmatch::launch(add_parts<T>, x, {dim3(W::kNumbers / 128), dim3(adders * 32), 0, true},
                      reinterpret_cast<const Pack<float, 4>*>(p.parts), blocks * W::kStacked,
                      reinterpret_cast<Rounded*>(write<T>(square)), 9 * L::kOut * L::kIn / 128,
                      reinterpret_cast<Rounded*>(write<T>(projection)));
