@@ -85,7 +85,7 @@ class Page:
 
 def find_page(data: bytes, format: ImageFormat) -> Page:
     # An OME file may name other files, which must not be opened.
-    stacks = _without_previews(TiffFile(io.BytesIO(data), _multifile=False).series)
+    stacks = _without_previews(list(TiffFile(io.BytesIO(data), _multifile=False).series))
     pages = []
     for series in stacks:
         axes = _axes(series)

@@ -44,7 +44,7 @@ def choose(
     """At most `count` rows, the most useful first. None is labeled, or is one that was `seen` and left unlabeled."""
     seen = np.union1d(np.flatnonzero(labels != UNLABELED), list(seen)).astype(np.int64)
     weights = _doubt(features, widths, labels)
-    weights[seen] = 0
+    weights[torch.from_numpy(seen)] = 0
     centred = torch.from_numpy(features) - torch.from_numpy(features).mean(0)
     coverage = _Coverage(torch.nn.functional.normalize(centred[:, : widths[0]]), weights)
     distance = _Distance(centred[:, -widths[-1] :].contiguous())  # The patches' maximum, in which small things show.

@@ -38,7 +38,7 @@ class ReMixMatch(Method):
     Settings = ReMixMatchSettings
     settings: ReMixMatchSettings
     usual = EQUAL_BATCHES
-    labeled_views = ("strong",)
+    labeled_views: tuple[View, ...] = ("strong",)
 
     def __init__(self, settings: ReMixMatchSettings, task: Task) -> None:
         super().__init__(settings, task)

@@ -24,8 +24,8 @@ def student_views(
     statistics, since its images are the most like those that the model will be asked about.
     """
     if context.weak_pass == "joint":
-        labeled, weak, strong = by_view(context.student(batch.images), batch)
-        return labeled, weak.detach(), strong
+        labeled, joint, strong = by_view(context.student(batch.images), batch)
+        return labeled, joint.detach(), strong
     own = context.weak_pass == "own"
     if weak is None:
         with torch.no_grad():
