@@ -29,7 +29,7 @@ class ModelSettings(Section):
     """How many of a pretrained network's last blocks are trained. What comes before them is frozen."""
     freeze_statistics: bool = False
     """Make batch norm use the running statistics that it starts with, in training too."""
-    fusion: Fusion = "auto"
+    fusion: Fusion = "norm"
     """What the fast backend fuses in a built-in network: its norm layers, or a Wide ResNet's convolutions too. `auto`
     fuses those on a Hopper GPU in bfloat16."""
     channels_last: bool | None = None

@@ -19,7 +19,7 @@ _LEVELS = [level for level in get_args(Fusion) if level != "none"]
 _INSTEAD = 'Set model.fusion = "norm".'
 
 
-def fuse(network: nn.Module, level: Fusion = "auto") -> nn.Module:
+def fuse(network: nn.Module, level: Fusion) -> nn.Module:
     """Switch `network` to the fused kernels in place, and return it. Its parameters and keys stay the same.
 
     "norm" fuses every `NormAct` and `MaxPool`, and a Wide ResNet's residual sums. "conv" also moves the norms and sums

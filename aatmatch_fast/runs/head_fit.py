@@ -85,8 +85,8 @@ def fit_to_features(
     unlabeled = labels == UNLABELED
     exemplars = exemplars_of(features, probe.readout.widths[0], labels)
     confidence, best = guess(features)
-    strange = strangeness(features, exemplars)[torch.from_numpy(unlabeled)]
-    guesses = Guesses(rows[unlabeled], confidence[unlabeled], best[unlabeled], strange)
+    found = confidence, best, strangeness(features, exemplars)
+    guesses = Guesses(rows[unlabeled], *(each[torch.from_numpy(unlabeled)] for each in found))
     return Fit(head, exemplars, guesses, scores, earlier.labels_only if earlier else alone or scores)
 
 
