@@ -3,8 +3,8 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 NATIVE_SOURCES = $(shell git ls-files '*.h' '*.cuh' '*.cpp' '*.cu')
-# The build happens in this environment, so that torch is installed once. `build` then compiles for CUDA.
-INSTALL = AATMATCH_CUDA=0 $(VENV)/bin/pip install --quiet --only-binary=:all: --no-build-isolation --editable
+# The install compiles nothing. `build` does, in this environment, so that torch is installed once.
+INSTALL = AATMATCH_KERNELS=0 $(VENV)/bin/pip install --quiet --only-binary=:all: --no-build-isolation --editable
 
 .PHONY: demo test lint format bench check-install check-floors gpu-kit build
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from aatmatch_fast import ops
-from aatmatch_fast.hardware import cudnn_tuned
+from aatmatch_fast.hardware import cudnn_tuned, has_bfloat16
 from aatmatch_fast.methods.aatmatch import AatMatch
 from aatmatch_fast.reference import aatmatch as reference_step
 from aatmatch_fast.reference.aatmatch import AatMatchReference
@@ -186,8 +186,9 @@ def test_one_float32_step(device, path, uneven, attacks, share_attack_gradients)
 def test_one_bfloat16_step_is_no_worse_than_twice_autocast(device, uneven):
     """Errors add up over seeds, since that of a single scalar can vanish by chance."""
     ours, stock = {}, {}
+    size = {} if has_bfloat16(device) else {"side": 8}  # Emulated, the type is very slow.
     for seed in range(4):
-        twins = Twins(device, "bf16", uneven, seed=seed)
+        twins = Twins(device, "bf16", uneven, seed=seed, **size)
         exact, autocast = twins.reference(torch.float64), twins.reference(torch.float32, Autocast)
         *terms, exact_terms = twins.advance(autocast, exact)
         truth = twins.changes(exact)
