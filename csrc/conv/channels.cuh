@@ -64,4 +64,12 @@ __device__ __forceinline__ void add_over_block(float (&values)[Count], Unit* roo
   }
 }
 
+// One block per multiprocessor: a slice of the channels along x, and a part of the tiles along y.
+template <class Kernel>
+Grid sliced_grid(const Kernel& p, int channels, const Geometry& g, const Tensor& x) {
+  const int slices = channels / Kernel::kSlice;
+  const int parts = std::clamp(multiprocessors(x) / slices, 1, p.tiling.count);
+  return {dim3(slices, parts), dim3(Kernel::kThreads), sizeof(typename Kernel::Shared), g.early};
+}
+
 }  // namespace aatmatch::conv

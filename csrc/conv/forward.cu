@@ -244,12 +244,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> forward(Tensor x, Optional moments, T
         .bend = bend_of(slope)};
     p.norm.x = packed<T>(x, "x", x.sizes(), x);
     if (moments) norm_act::give_moments(p.norm, *moments, x);
-    constexpr int kSlices = L::kOut / F::kSlice;
-    const int parts = std::clamp(multiprocessors(x) / kSlices, 1, p.tiling.count);
-    gathered = empty({gather ? parts : 0, 3, g.out}, ScalarType::Float, x);
+    const Grid grid = sliced_grid(p, g.out, g, x);
+    gathered = empty({gather ? grid.blocks.y : 0, 3, g.out}, ScalarType::Float, x);
     if (gather) p.moments = write<float>(gathered);
-    hopper::launch(convolve<L>, x,
-                   {dim3(kSlices, parts), dim3(F::kThreads), sizeof(typename F::Shared), g.early}, p);
+    hopper::launch(convolve<L>, x, grid, p);
   });
   return {out, projected, gathered, affine};
 }

@@ -300,12 +300,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> input_gradient(Tensor x, Tensor affin
       p.next.totals = write<float>(totals);
       p.next.share = next_batch_statistics ? 1.0 * g.out / grad.numel() : 0;
     }
-    constexpr int kSlices = L::kIn / B::kSlice;
-    const int parts = std::clamp(multiprocessors(x) / kSlices, 1, p.tiling.count);
-    sums = empty({parts, 2, g.in}, ScalarType::Float, x);
+    const Grid grid = sliced_grid(p, g.in, g, x);
+    sums = empty({grid.blocks.y, 2, g.in}, ScalarType::Float, x);
     p.sums = write<float>(sums);
-    hopper::launch(convolve_back<L>, x,
-                   {dim3(kSlices, parts), dim3(B::kThreads), sizeof(typename B::Shared), g.early}, p);
+    hopper::launch(convolve_back<L>, x, grid, p);
   });
   return {grad_norm, sums, grad_out, totals};
 }
